@@ -7,7 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
-from edgeserve.engine.records import Finish, KernelReport, ModelFacts, Prompt, Sampling, Token
+from edgeserve.engine.records import (
+    Finish,
+    KernelReport,
+    MemoryLimit,
+    ModelFacts,
+    Prompt,
+    Sampling,
+    StoreReport,
+    Token,
+    Work,
+)
 
 # A resumed request that has come this far without another crash is no longer a suspect.
 TOKENS_TO_CLEAR_SUSPICION = 32
@@ -54,10 +64,13 @@ class Activity:
     running: int = 0
     waiting: int = 0
     widest_batch: int = 0
-    kernels: KernelReport = KernelReport()  # noqa: RUF009
+    kernels: KernelReport = KernelReport()
+    store: StoreReport = StoreReport()
+    decode: Work = Work()
+    prompt: Work = Work()
 
 
-Command = Generate | Cancel | Tokenise | Report
+Command = Generate | Cancel | Tokenise | Report | MemoryLimit
 Reply = ModelFacts | Admitted | Token | Finish | Failed | Activity | list[int]
 
 

@@ -12,6 +12,24 @@ Prompt = Sequence[str | int]
 
 
 @dataclass(frozen=True)
+class MemoryLimit:
+    """On the resident memory of one engine process. None is no limit."""
+
+    # The expert cache grows and shrinks to meet this, but never below the experts of one layer.
+    target_bytes: int | None = None
+    # A request that cannot be computed within this fails.
+    bound_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How experts are read from the disk: in pieces of this size, this many at a time."""
+
+    piece_bytes: int = 1 << 20
+    depth: int = 4
+
+
+@dataclass(frozen=True)
 class EngineOptions:
     model_path: Path
     context_tokens: int | None = None
@@ -19,6 +37,8 @@ class EngineOptions:
     kv_type: KvType = "f16"
     parallel: int = 8
     own_kernels: bool = True
+    memory: MemoryLimit = MemoryLimit()
+    reading: Reading = Reading()
 
 
 @dataclass(frozen=True)
@@ -82,6 +102,34 @@ class KernelReport:
 
 
 @dataclass(frozen=True)
+class StoreReport:
+    """Where the experts are now, and what it took to get them since the engine started."""
+
+    ram_bytes: int = 0
+    ssd_bytes: int = 0
+    # An expert counts once for each batch that needs it. One that was read ahead is a miss too.
+    hits: int = 0
+    misses: int = 0
+    missed_bytes: int = 0
+    # All reads, and the time during which any was under way.
+    read_bytes: int = 0
+    read_seconds: float = 0.0
+    # Of the absent experts that were predicted a layer ahead, the share that was then needed.
+    prediction_precision: float | None = None
+
+
+@dataclass(frozen=True)
+class Work:
+    """Totals over batches since the engine started."""
+
+    tokens: int = 0
+    # The sum of each token's position: how much context they had to attend to.
+    positions: int = 0
+    seconds: float = 0.0
+    missed_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class EngineStatus:
     pid: int | None
     restarts: int
@@ -90,3 +138,7 @@ class EngineStatus:
     # The most requests that have shared one batch.
     widest_batch: int
     kernels: KernelReport
+    store: StoreReport
+    # Batches of one token, and batches of more than 64.
+    decode: Work
+    prompt: Work

@@ -21,7 +21,7 @@ from edgeserve.engine.messages import (
     Tokenise,
 )
 from edgeserve.engine.process import EngineProcess
-from edgeserve.engine.records import EngineOptions, EngineStatus, Finish, Prompt, Sampling, Token
+from edgeserve.engine.records import EngineOptions, EngineStatus, Finish, MemoryLimit, Prompt, Sampling, Token
 
 # The last try is made alone, so only the culprit fails.
 MAX_CRASHES = 3
@@ -58,6 +58,8 @@ class _Call:
 class Engine:
     def __init__(self, options: EngineOptions, process: EngineProcess) -> None:
         self.facts = process.facts
+        # Set once the model's file has changed or cannot be read. Every call fails with it from then on.
+        self.fault: str | None = None
         self._options = options
         self._process: EngineProcess | None = process
         self._calls: dict[int, _Call] = {}
@@ -77,6 +79,16 @@ class Engine:
         if process := self._process:
             self._process = None
             await process.stop()
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    def limit_memory(self, limit: MemoryLimit) -> None:
+        """Takes effect within a layer of the batch that is running."""
+        self._options = replace(self._options, memory=limit)
+        if self._process:
+            self._process.send(0, limit)
 
     async def tokenise(self, prompt: Prompt) -> list[int]:
         with self._call(Tokenise(prompt)) as call:
@@ -101,7 +113,7 @@ class Engine:
                 async with asyncio.timeout(_SECONDS_FOR_REPORT):
                     activity = await call.reply()
         assert isinstance(activity, Activity)
-        return EngineStatus(self._process.pid if self._process else None, self._restarts, **vars(activity))
+        return EngineStatus(self.pid, self._restarts, **vars(activity))
 
     @contextlib.contextmanager
     def _call(self, command: Command) -> Iterator[_Call]:
