@@ -1,0 +1,193 @@
+"""What a plan is made from (a model's shape, measured nodes, the user's wishes), and the plan itself."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from edgeserve.engine.records import KvType, Reading
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The layers that look equally far back, summed. Each figure is for one token of context."""
+
+    kv_values: int
+    # What one new token spends on it.
+    products: int
+    # None is the whole context.
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A model's sizes. A product is one multiplication and its addition."""
+
+    architecture: str
+    layers: int
+    trained_context: int
+    vocabulary: int
+    # What every token reads: all but the routed experts and the look-up tables.
+    trunk_bytes: int
+    # A token reads a few rows of these, so they stay in the file.
+    table_bytes: int
+    # All the routed experts of each layer that has any. Empty for a dense model.
+    layer_expert_bytes: tuple[int, ...]
+    # In one layer: how many there are, and how many a token uses.
+    experts: int
+    experts_used: int
+    # For one token of a prompt, attention apart.
+    products: int
+    attention: tuple[Attention, ...]
+    # What recurrent layers keep for one request, whatever its length.
+    state_bytes: int
+    # What each token of a batch needs while it is computed, attention's mask apart.
+    work_bytes_per_token: int
+
+    @property
+    def expert_bytes(self) -> int:
+        return sum(self.layer_expert_bytes)
+
+    @property
+    def used_expert_bytes(self) -> int:
+        """By one token."""
+        return self.expert_bytes * self.experts_used // self.experts if self.experts else 0
+
+    @property
+    def least_cache_bytes(self) -> int:
+        return max(self.layer_expert_bytes, default=0)
+
+
+@dataclass(frozen=True)
+class ComputeRate:
+    """The speed of the matrix kernels on this many threads."""
+
+    threads: int
+    # For one token, on weights that are in no CPU cache.
+    weight_bytes_per_s: float
+    # For a batch of a prompt.
+    products_per_s: float
+
+
+@dataclass(frozen=True)
+class Device:
+    """A CPU with its RAM, or a GPU with its own memory."""
+
+    name: str
+    # What a plan may use of it.
+    memory_bytes: int
+    # Plain reads of that memory.
+    bytes_per_s: float
+    # At least one. A GPU has one, for one thread.
+    rates: tuple[ComputeRate, ...]
+    # Without our kernels there is no expert store, so a model must fit whole.
+    own_kernels: bool = True
+
+
+@dataclass(frozen=True)
+class DiskRate:
+    reading: Reading
+    bytes_per_s: float
+
+
+@dataclass(frozen=True)
+class Disk:
+    """The one that holds the model."""
+
+    # At least one.
+    rates: tuple[DiskRate, ...]
+
+
+@dataclass(frozen=True)
+class Link:
+    """From a node's RAM to one of its GPUs, or to another node."""
+
+    to: str
+    bytes_per_s: float
+    round_trip_s: float
+
+
+@dataclass(frozen=True)
+class Corrections:
+    """Time seen while serving, over the time that the measured rates predict. Above 1 is slower."""
+
+    decode: float = 1.0
+    prompt: float = 1.0
+    disk: float = 1.0
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    cpu: Device
+    disk: Disk
+    corrections: Corrections = Corrections()
+    gpus: tuple[Device, ...] = ()
+    links: tuple[Link, ...] = ()
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """None leaves the choice to the planner."""
+
+    context: int | None = None
+    kv_type: KvType = "f16"
+    parallel: int = 8
+    threads: int | None = None
+
+
+@dataclass(frozen=True)
+class Tiers:
+    """Bytes, by where they are."""
+
+    gpu: int = 0
+    ram: int = 0
+    ssd: int = 0
+
+
+Limit = Literal["weights", "context", "compute", "disk"]
+
+
+@dataclass(frozen=True)
+class Speed:
+    tokens_per_s: float
+    # The largest part of the time: reading weights, attending to the context, products, or waiting for the disk.
+    limited_by: Limit
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """For one request, with this much of the context in use. The rest of the context holds experts meanwhile."""
+
+    used_tokens: int
+    expert_bytes: Tiers
+    # The share of a token's experts that must be read from the disk.
+    miss_share: float
+    decode: Speed
+    prompt: Speed
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Memory figures are for the engine's process."""
+
+    nodes: tuple[str, ...]
+    context_tokens: int
+    kv_type: KvType
+    threads: int
+    reading: Reading
+    # The RAM that it was made for.
+    memory_bytes: int
+    # With the whole context in use and the least expert cache; the same with an empty context; with every expert.
+    floor_bytes: int
+    idle_bytes: int
+    wanted_bytes: int
+    # These five are all that is placed, with the whole context in use.
+    trunk_bytes: Tiers
+    table_bytes: Tiers
+    context_bytes: Tiers
+    working_bytes: Tiers
+    expert_bytes: Tiers
+    short: Forecast
+    full: Forecast
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"nodes": list(self.nodes)}
