@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgeserve.errors import UserError
-from edgeserve.models.gguf_header import Header, read_header
+from edgeserve.models.gguf_header import Header, joined, read_header
 from edgeserve.models.variants import shard_names
 
 # The key under general.sampling: the field of Sampling, its type, and the lowest and highest values that make sense.
@@ -24,6 +24,8 @@ class WholeGguf:
     # The file, or the first shard.
     path: Path
     sampling: Mapping[str, float]
+    # Of all the shards together.
+    header: Header
 
 
 def check_whole(path: Path) -> WholeGguf:
@@ -40,7 +42,8 @@ def check_whole(path: Path) -> WholeGguf:
         if not shard.exists():
             raise UserError(f"The shard {shard} is missing: put all {len(shards)} shards in one folder.")
     headers |= {shard: read_header(shard) for shard in shards if shard != path}
-    metadata, tensors = headers[shards[0]].metadata, sum(header.tensors for header in headers.values())
+    whole = joined([headers[shard] for shard in shards])
+    metadata, tensors = whole.metadata, len(whole.tensors)
     if len(shards) > 1 and (
         [headers[shard].metadata.get("split.no") for shard in shards] != list(range(len(shards)))
         or tensors != metadata.get("split.tensors.count")
@@ -51,7 +54,7 @@ def check_whole(path: Path) -> WholeGguf:
         raise UserError(f"{path} is an {kind} file, which only accompanies a model: give the model's own GGUF file.")
     if not tensors:
         raise UserError(f"{path} holds no weights: give the model's own GGUF file.")
-    return WholeGguf(shards[0], _sampling(headers[shards[0]]))
+    return WholeGguf(shards[0], _sampling(whole), whole)
 
 
 def whole_or_none(path: Path) -> WholeGguf | None:
@@ -65,7 +68,7 @@ def _sampling(header: Header) -> dict[str, float]:
     defaults = {}
     for key, (field, kind, lowest, highest) in SAMPLING_KEYS.items():
         value = header.metadata.get(f"general.sampling.{key}", math.nan)
-        if not isinstance(value, str) and lowest <= value <= highest:
+        if isinstance(value, int | float) and lowest <= value <= highest:
             # Rounded, because float32 holds 0.7 as 0.699999988.
             defaults[field] = kind(round(value, 6))
     return defaults

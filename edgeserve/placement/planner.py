@@ -1,0 +1,169 @@
+"""Decides where a model's bytes go: first what it cannot run without, then context, then experts. Pure."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from edgeserve.engine.records import Reading
+from edgeserve.errors import UserError
+from edgeserve.placement.footprint import BATCH_TOKENS, buffer_bytes, kv_bytes, process_bytes
+from edgeserve.placement.predict import OnGpu, SpeedModel, miss_share
+from edgeserve.placement.records import Forecast, Node, Plan, Shape, Tiers, Wishes
+from edgeserve.sizes import describe_bytes
+
+MOST_CONTEXT_TOKENS, CONTEXT_STEP_TOKENS = 65536, 1024
+SHORT_CONTEXT_TOKENS = 512
+# Threads are chosen for this mix of work.
+PROMPT_TOKENS_PER_DECODED = 4
+# Measurements this close count as equal, and the choice that asks less of the machine wins.
+TIE = 0.05
+
+
+class DoesNotFit(UserError):
+    def __init__(self, lacking_bytes: int, context_tokens: int, fitting_context: int | None) -> None:
+        self.lacking_bytes = lacking_bytes
+        lacking = describe_bytes(lacking_bytes, round_up=True)
+        self.cause = (
+            f"With {context_tokens:,} tokens of context, this model needs {lacking} more memory than it may use"
+        )
+        self.ways_out = ["free that much or raise --memory"]
+        if fitting_context:
+            self.ways_out.append(f"set --context to {fitting_context} or less")
+        smaller = [] if fitting_context else ["ask `edgeserve plan MODEL` for a quantisation that fits"]
+        super().__init__(f"{self.cause}: {', or '.join(self.ways_out + smaller)}.")
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where everything is, with part of a context in use."""
+
+    trunk: Tiers
+    tables: Tiers
+    context: Tiers
+    working: Tiers
+    experts: Tiers
+
+    @property
+    def fixed_ram_bytes(self) -> int:
+        return self.trunk.ram + self.tables.ram + self.context.ram + self.working.ram
+
+
+def make_plan(shape: Shape, nodes: Sequence[Node], wishes: Wishes) -> Plan:
+    """Uses the first node only, and of its GPUs the first."""
+    node = nodes[0]
+    context = _context_tokens(shape, node, wishes)
+    reading = _reading(shape, node)
+    threads = wishes.threads or _threads(shape, node, wishes, reading)
+    model = SpeedModel(shape, node, threads, reading, wishes.kv_type)
+    full = _lay_out(shape, node, wishes, context, context)
+    return Plan(
+        nodes=(node.name,),
+        context_tokens=context,
+        kv_type=wishes.kv_type,
+        threads=threads,
+        reading=reading,
+        memory_bytes=node.cpu.memory_bytes,
+        floor_bytes=_floor_bytes(shape, node, wishes, context, context),
+        idle_bytes=_floor_bytes(shape, node, wishes, context, 0),
+        wanted_bytes=full.fixed_ram_bytes + max(shape.expert_bytes - full.experts.gpu, _least_cache(shape, node)),
+        trunk_bytes=full.trunk,
+        table_bytes=full.tables,
+        context_bytes=full.context,
+        working_bytes=full.working,
+        expert_bytes=full.experts,
+        short=forecast(model, wishes, context, min(context, SHORT_CONTEXT_TOKENS)),
+        full=forecast(model, wishes, context, context),
+    )
+
+
+def forecast(model: SpeedModel, wishes: Wishes, context: int, used: int) -> Forecast:
+    """For a prompt of `used` tokens, and for decoding after it."""
+    shape = model.shape
+    layout = _lay_out(shape, model.node, wishes, context, used)
+    experts = layout.experts
+    on_gpu = OnGpu(
+        trunk=_gpu_share(layout.trunk),
+        context=_gpu_share(layout.context),
+        experts=_gpu_share(experts),
+        used_experts=1 - miss_share(shape, experts.gpu),
+    )
+    missed = miss_share(shape, experts.gpu + experts.ram)
+    batches = -(-used // BATCH_TOKENS)
+    return Forecast(
+        used_tokens=used,
+        expert_bytes=experts,
+        miss_share=missed,
+        decode=model.decode(used, missed * shape.used_expert_bytes, on_gpu).speed,
+        prompt=model.prompt(used / 2, experts.ssd * batches / used, on_gpu).speed,
+    )
+
+
+def _context_tokens(shape: Shape, node: Node, wishes: Wishes) -> int:
+    """The longest that fits. It costs the experts nothing until it is used."""
+    if wishes.context and wishes.context > shape.trained_context:
+        raise UserError(
+            f"This model was trained for {shape.trained_context} tokens of context: set --context to that or less."
+        )
+
+    def floor(tokens: int) -> int:
+        return _floor_bytes(shape, node, wishes, tokens, tokens)
+
+    most = wishes.context or min(shape.trained_context, MOST_CONTEXT_TOKENS)
+    choices = [*range(CONTEXT_STEP_TOKENS, most, CONTEXT_STEP_TOKENS), most]
+    fitting = bisect_right(choices, node.cpu.memory_bytes, key=floor)
+    longest, least = choices[fitting - 1] if fitting else None, wishes.context or choices[0]
+    if longest is None or longest < least:
+        raise DoesNotFit(floor(least) - node.cpu.memory_bytes, least, longest)
+    return longest
+
+
+def _floor_bytes(shape: Shape, node: Node, wishes: Wishes, context: int, used: int) -> int:
+    return _lay_out(shape, node, wishes, context, used).fixed_ram_bytes + _least_cache(shape, node)
+
+
+def _least_cache(shape: Shape, node: Node) -> int:
+    return shape.least_cache_bytes if node.cpu.own_kernels else shape.expert_bytes
+
+
+def _lay_out(shape: Shape, node: Node, wishes: Wishes, context: int, used: int) -> _Layout:
+    # A GPU's memory is divided once, for the whole context. RAM is taken only as it is touched.
+    room = node.gpus[0].memory_bytes if node.gpus else 0
+    on_gpu = []
+    for size in (buffer_bytes(shape, wishes, context), shape.trunk_bytes, kv_bytes(shape, wishes, context)):
+        on_gpu.append(min(size, room))
+        room -= on_gpu[-1]
+    gpu_buffers, gpu_trunk, gpu_context = on_gpu
+    trunk = Tiers(gpu_trunk, shape.trunk_bytes - gpu_trunk)
+    # Without the store, llama.cpp maps the whole file.
+    tables = Tiers(ssd=shape.table_bytes) if node.cpu.own_kernels else Tiers(ram=shape.table_bytes)
+    kv = Tiers(gpu_context, max(0, kv_bytes(shape, wishes, used) - gpu_context))
+    working = Tiers(gpu_buffers, process_bytes(shape) + buffer_bytes(shape, wishes, used))
+    gpu_experts = min(shape.expert_bytes, room)
+    spare = node.cpu.memory_bytes - trunk.ram - tables.ram - kv.ram - working.ram
+    ram_experts = min(shape.expert_bytes - gpu_experts, spare)
+    experts = Tiers(gpu_experts, ram_experts, shape.expert_bytes - gpu_experts - ram_experts)
+    return _Layout(trunk, tables, kv, working, experts)
+
+
+def _gpu_share(tiers: Tiers) -> float:
+    return tiers.gpu / (tiers.gpu + tiers.ram + tiers.ssd) if tiers.gpu else 0.0
+
+
+def _reading(shape: Shape, node: Node) -> Reading:
+    # A read ends where one of an expert's three matrices does, so the rate for much larger pieces is out of reach.
+    matrix_bytes = shape.least_cache_bytes // max(1, 3 * shape.experts)
+    largest = max(2 * matrix_bytes, min(rate.reading.piece_bytes for rate in node.disk.rates))
+    rates = [rate for rate in node.disk.rates if rate.reading.piece_bytes <= largest]
+    best = max(rate.bytes_per_s for rate in rates)
+    tied = [rate.reading for rate in rates if rate.bytes_per_s >= best * (1 - TIE)]
+    return min(tied, key=lambda reading: (reading.depth, -reading.piece_bytes))
+
+
+def _threads(shape: Shape, node: Node, wishes: Wishes, reading: Reading) -> int:
+    def seconds(threads: int) -> float:
+        model = SpeedModel(shape, node, threads, reading, wishes.kv_type)
+        decode, prompt = model.decode(SHORT_CONTEXT_TOKENS), model.prompt(SHORT_CONTEXT_TOKENS)
+        return decode.seconds + PROMPT_TOKENS_PER_DECODED * prompt.seconds
+
+    times = {rate.threads: seconds(rate.threads) for rate in node.cpu.rates}
+    return min(threads for threads, time in times.items() if time <= min(times.values()) * (1 + TIE))

@@ -1,0 +1,134 @@
+"""The speed model: how long a token takes, from measured rates and where the weights are. Pure."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+from edgeserve.engine.records import KvType, Reading
+from edgeserve.placement.footprint import BATCH_TOKENS, KV_VALUE_BYTES
+from edgeserve.placement.records import Attention, ComputeRate, Device, Limit, Node, Shape, Speed
+
+# With a share c of the experts cached, (1 - c) to this power of a token's experts are absent.
+MISS_EXPONENT = 2.1
+# What a layer costs a decoded token beside its weights and its context: small operations, and threads that meet.
+LAYER_SECONDS = 60e-6
+# The share of a decoded token's computing that can go on while experts are read.
+OVERLAP = 0.4
+# Attention multiplies 16-bit values, at half the rate of the weights' 8-bit products.
+ATTENTION_COST = 2
+# A prompt's time over that of its matrix products alone.
+PROMPT_OVERHEAD = 1.4
+
+
+@dataclass(frozen=True)
+class Time:
+    """Seconds for one token, by what they go to. Of the disk's time, only the part that computing does not hide."""
+
+    parts: Mapping[Limit, float]
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.parts.values())
+
+    @property
+    def speed(self) -> Speed:
+        return Speed(1 / self.seconds, max(self.parts, key=self.parts.__getitem__))
+
+
+@dataclass(frozen=True)
+class OnGpu:
+    """Shares of the trunk, of the context, of all experts, and of those that a token uses."""
+
+    trunk: float = 0.0
+    context: float = 0.0
+    experts: float = 0.0
+    used_experts: float = 0.0
+
+
+NOTHING = OnGpu()
+
+
+def miss_share(shape: Shape, cached_bytes: int) -> float:
+    return max(0, 1 - cached_bytes / shape.expert_bytes) ** MISS_EXPONENT if shape.expert_bytes else 0.0
+
+
+@dataclass(frozen=True)
+class SpeedModel:
+    """Its times include the node's corrections. `position` is how many tokens come before the one computed."""
+
+    shape: Shape
+    node: Node
+    threads: int
+    reading: Reading
+    kv_type: KvType
+
+    def disk_seconds(self, read_bytes: float) -> float:
+        rates = self.node.disk.rates
+        rate = next((rate for rate in rates if rate.reading == self.reading), rates[0])
+        return read_bytes / rate.bytes_per_s * self.node.corrections.disk
+
+    def decode(self, position: float, missed_bytes: float = 0, on_gpu: OnGpu = NOTHING) -> Time:
+        """For a token that reads `missed_bytes` of experts from the disk."""
+        shape, cpu, gpu = self.shape, self._cpu(self.node.corrections.decode), self._gpu()
+        fixed = shape.layers * LAYER_SECONDS * self.node.corrections.decode
+        gpu_bytes = shape.trunk_bytes * on_gpu.trunk + shape.used_expert_bytes * on_gpu.used_experts
+        cpu_bytes = shape.trunk_bytes + shape.used_expert_bytes - gpu_bytes
+        weights = fixed + cpu_bytes / cpu.weight_bytes_per_s + gpu_bytes / gpu.weight_bytes_per_s
+        context = (1 - on_gpu.context) * self._attend(cpu, position) + on_gpu.context * self._attend(gpu, position)
+        disk = _unhidden(self.disk_seconds(missed_bytes), OVERLAP * weights)
+        return Time({"weights": weights, "context": context, "disk": disk})
+
+    def prompt(self, position: float, missed_bytes: float = 0, on_gpu: OnGpu = NOTHING) -> Time:
+        """For one token of a large batch. `missed_bytes` is its share of what the batch reads from the disk."""
+        shape, attention = self.shape, self._attention_products(position)
+        choices = [(self._cpu(self.node.corrections.prompt), 0.0)]
+        if self.node.gpus and on_gpu.context == 1:
+            # A GPU takes a large batch whole, and fetches the experts that it lacks.
+            [link] = [link for link in self.node.links if link.to == self.node.gpus[0].name]
+            choices.append((self._gpu(), shape.expert_bytes * (1 - on_gpu.experts) / link.bytes_per_s / BATCH_TOKENS))
+        times = []
+        for rate, upload in choices:
+            compute, context = shape.products * PROMPT_OVERHEAD / rate.products_per_s, attention / rate.products_per_s
+            disk = max(0, self.disk_seconds(missed_bytes) - compute - context - upload)
+            times.append(Time({"compute": compute, "context": context, "weights": upload, "disk": disk}))
+        return min(times, key=lambda time: time.seconds)
+
+    def _attend(self, rate: ComputeRate, position: float) -> float:
+        values = sum(group.kv_values * _seen(group, position) for group in self.shape.attention)
+        # Recurrent state is read, and written back.
+        read_bytes = values * KV_VALUE_BYTES[self.kv_type] + 2 * self.shape.state_bytes
+        return max(read_bytes / rate.weight_bytes_per_s, self._attention_products(position) / rate.products_per_s)
+
+    def _attention_products(self, position: float) -> float:
+        return ATTENTION_COST * sum(group.products * _seen(group, position) for group in self.shape.attention)
+
+    def _cpu(self, correction: float) -> ComputeRate:
+        rate = rate_at(self.node.cpu, self.threads)
+        return ComputeRate(self.threads, rate.weight_bytes_per_s / correction, rate.products_per_s / correction)
+
+    def _gpu(self) -> ComputeRate:
+        """Where there is none, nothing is on it, and any rate will do."""
+        return (*self.node.gpus, self.node.cpu)[0].rates[0]
+
+
+def rate_at(device: Device, threads: int) -> ComputeRate:
+    """Between two measured thread counts, on the line that joins them. More threads than the most gain nothing."""
+    rates = sorted(device.rates, key=lambda rate: rate.threads)
+    for low, high in pairwise([ComputeRate(0, 0, 0), *rates]):
+        if threads <= high.threads:
+            along = (threads - low.threads) / (high.threads - low.threads)
+            return ComputeRate(
+                threads,
+                (1 - along) * low.weight_bytes_per_s + along * high.weight_bytes_per_s,
+                (1 - along) * low.products_per_s + along * high.products_per_s,
+            )
+    return rates[-1]
+
+
+def _seen(group: Attention, position: float) -> float:
+    return min(position, group.window or position)
+
+
+def _unhidden(disk: float, overlapped: float) -> float:
+    """Misses come unevenly, so some layers wait even when the disk has little to do on average."""
+    return (disk**2 + overlapped**2) ** 0.5 - overlapped if disk else 0.0

@@ -1,0 +1,74 @@
+"""From a model's GGUF header to the sizes that a plan needs."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from edgeserve.models import store
+from edgeserve.models.gguf_files import check_whole
+from edgeserve.models.gguf_header import Header, Tensor
+from edgeserve.placement.records import Shape
+from edgeserve.placement.shape_context import attention_of, state_bytes_of
+from edgeserve.placement.shape_keys import Keys
+
+IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.*)")
+ROUTED = re.compile(r"ffn_(gate|up|down|gate_up)_exps\.weight")
+EMBEDDING, OUTPUT, LAYER_EMBEDDING = "token_embd.weight", "output.weight", "per_layer_token_embd.weight"
+# llama.cpp reads a larger table row by row, and loads a smaller one.
+LAZY_ABOVE_BYTES = 4 << 30
+
+Layer = Mapping[str, Tensor]
+
+
+@store.explained()
+def read_shape(path: Path) -> Shape:
+    """`path` may be any shard."""
+    return shape_of(check_whole(path).header)
+
+
+def shape_of(header: Header) -> Shape:
+    keys = Keys(header)
+    layers: list[dict[str, Tensor]] = [{} for _ in range(keys.layers)]
+    outside: dict[str, Tensor] = {}
+    for tensor in header.tensors:
+        if not (match := IN_LAYER.fullmatch(tensor.name)):
+            outside[tensor.name] = tensor
+        elif int(match[1]) < keys.layers:
+            layers[int(match[1])][match[2]] = tensor
+    experts = keys.count("expert_count")
+    used = min(experts, keys.count("expert_used_count")) or experts
+    routed = [[t for name, t in layer.items() if experts and ROUTED.fullmatch(name)] for layer in layers]
+    layer_expert_bytes = tuple(filter(None, (sum(tensor.size_bytes for tensor in layer) for layer in routed)))
+    in_layers = [tensor for layer in layers for tensor in layer.values()]
+    loaded = [*in_layers, *(tensor for tensor in outside.values() if not _is_table(tensor, OUTPUT in outside))]
+    loaded_bytes = sum(tensor.size_bytes for tensor in loaded)
+    routed_weights = sum(math.prod(tensor.shape) for layer in routed for tensor in layer)
+    idle_weights = routed_weights * (experts - used) // experts if experts else 0
+    names = [layer.keys() for layer in layers]
+    return Shape(
+        architecture=keys.architecture,
+        layers=keys.layers,
+        trained_context=keys.count("context_length"),
+        vocabulary=max(outside[EMBEDDING].shape[1:], default=0) if EMBEDDING in outside else 0,
+        trunk_bytes=loaded_bytes - sum(layer_expert_bytes),
+        table_bytes=sum(tensor.size_bytes for tensor in header.tensors) - loaded_bytes,
+        layer_expert_bytes=layer_expert_bytes,
+        experts=experts if layer_expert_bytes else 0,
+        experts_used=used if layer_expert_bytes else 0,
+        products=sum(math.prod(tensor.shape) for tensor in in_layers) - idle_weights,
+        attention=attention_of(keys, names),
+        state_bytes=state_bytes_of(keys, names),
+        work_bytes_per_token=max(_work_bytes(keys, layer, used) for layer in layers),
+    )
+
+
+def _is_table(tensor: Tensor, has_output: bool) -> bool:
+    if tensor.name == LAYER_EMBEDDING:
+        return tensor.size_bytes > LAZY_ABOVE_BYTES
+    # With no output matrix, the embedding serves as one.
+    return tensor.name == EMBEDDING and has_output
+
+
+def _work_bytes(keys: Keys, layer: Layer, used: int) -> int:
+    return 4 * sum(t.shape[1] * (used if ROUTED.fullmatch(n) else 1) for n, t in layer.items() if len(t.shape) > 1)

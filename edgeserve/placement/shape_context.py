@@ -1,0 +1,74 @@
+"""What llama.cpp keeps of a context for a model: keys and values, and recurrent state.
+
+Where a family has a saving that is not known here, the figures come out too large.
+"""
+
+from collections import Counter
+from collections.abc import Sequence, Set
+
+from edgeserve.placement.records import Attention
+from edgeserve.placement.shape_keys import Keys
+
+# Families whose files need not say which layers have the window: all but one in every so many.
+WINDOW_PERIODS = {
+    **dict.fromkeys(("gpt-oss", "gemma2"), 2),
+    **dict.fromkeys(("afmoe", "cohere2", "exaone-moe", "llama4", "mellum", "olmo2"), 4),
+    "gemma3n": 5,
+    "gemma3": 6,
+}
+LLAMA4_WINDOW = 8192
+RECURRENT_TENSORS = ("ssm_", "shortconv", "time_mix")
+
+
+def attention_of(keys: Keys, layers: Sequence[Set[str]]) -> tuple[Attention, ...]:
+    """`layers` has the names of each layer's tensors, without the layer's prefix."""
+    values: Counter[int | None] = Counter()
+    products: Counter[int | None] = Counter()
+    for layer, names in enumerate(layers):
+        heads = keys.count("attention.head_count", layer)
+        kv_heads = keys.count("attention.head_count_kv", layer) if keys.get("attention.head_count_kv") else heads
+        if not heads or not kv_heads or (_is_recurrent(names) and "attn_output.weight" not in names):
+            continue
+        window = _window(keys, layer)
+        key, value = (_head_size(keys, part, heads, window) for part in ("key", "value"))
+        products[window] += heads * (key + value)
+        if layer < len(layers) - keys.count("attention.shared_kv_layers"):
+            # Latent attention reads its values out of the keys.
+            values[window] += kv_heads * (key if keys.count("attention.key_length_mla") else key + value)
+            values[None] += keys.count("attention.indexer.key_length")
+    return tuple(Attention(values[window], products[window], window) for window in values + products)
+
+
+def state_bytes_of(keys: Keys, layers: Sequence[Set[str]]) -> int:
+    width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
+    inner, state = keys.count("ssm.inner_size"), keys.count("ssm.state_size")
+    history = (keys.count("ssm.conv_kernel") or 4) - 1
+    if size := keys.count("wkv.head_size"):
+        values = width * (size + 2)
+    elif size := keys.count("shortconv.l_cache"):
+        values = width * (size - 1)
+    elif size := keys.count("kda.head_dim"):
+        values = heads * size * (size + 3 * history)
+    else:
+        values = inner * state + history * (inner + 2 * keys.count("ssm.group_count") * state)
+    return 4 * values * sum(map(_is_recurrent, layers))
+
+
+def _is_recurrent(names: Set[str]) -> bool:
+    return any(name.startswith(RECURRENT_TENSORS) for name in names)
+
+
+def _head_size(keys: Keys, part: str, heads: int, window: int | None) -> int:
+    in_window = keys.count(f"attention.{part}_length_swa") if window else 0
+    return in_window or keys.count(f"attention.{part}_length") or keys.count("embedding_length") // heads
+
+
+def _window(keys: Keys, layer: int) -> int | None:
+    window, pattern = "attention.sliding_window", "attention.sliding_window_pattern"
+    if isinstance(keys.get(pattern), tuple):
+        slides = bool(keys.count(pattern, layer))
+    else:
+        period = WINDOW_PERIODS.get(keys.architecture)
+        slides = period is not None and (layer + 1) % (keys.count(pattern) or period) != 0
+    size = LLAMA4_WINDOW if keys.architecture == "llama4" and keys.get(window) != 0 else keys.count(window)
+    return size if slides and size else None
