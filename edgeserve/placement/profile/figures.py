@@ -1,0 +1,52 @@
+"""The names under which speeds are kept, and the planner's records made from them."""
+
+from edgeserve.engine.records import Reading
+from edgeserve.placement.profile.ledger import Figures
+from edgeserve.placement.records import ComputeRate, Device, Disk, DiskRate
+
+MEMORY = "memory"
+# Present, as 1, where the CPU has our kernels.
+OWN_KERNELS = "own kernels"
+# The least demanding first.
+READINGS = tuple(
+    sorted(
+        (Reading(piece << 10, depth) for piece in (256, 1024, 4096) for depth in (1, 4, 16) if piece * depth <= 16384),
+        key=lambda reading: reading.piece_bytes * reading.depth,
+    )
+)
+
+
+def thread_counts(cores: int) -> list[int]:
+    """A few, however many cores there are. Memory is often saturated by a part of them, and some may be slow ones."""
+    return sorted({max(1, round(cores * share)) for share in (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)})
+
+
+def decode(threads: int) -> str:
+    return f"weight bytes on {threads} threads"
+
+
+def prompt(threads: int) -> str:
+    return f"products on {threads} threads"
+
+
+def read(reading: Reading) -> str:
+    return f"pieces of {reading.piece_bytes} bytes, {reading.depth} at a time"
+
+
+def are_of_cpu(figures: Figures, cores: int) -> bool:
+    return figures.keys() >= {MEMORY, *(name(count) for name in (decode, prompt) for count in thread_counts(cores))}
+
+
+def are_of_disk(figures: Figures) -> bool:
+    return any(read(reading) in figures for reading in READINGS)
+
+
+def cpu_of(figures: Figures, cores: int, memory_bytes: int) -> Device:
+    rates = tuple(ComputeRate(count, figures[decode(count)], figures[prompt(count)]) for count in thread_counts(cores))
+    # The kernels prefetch, so they can outrun a plain read.
+    bandwidth = max(figures[MEMORY], *(rate.weight_bytes_per_s for rate in rates))
+    return Device("cpu", memory_bytes, bandwidth, rates, own_kernels=OWN_KERNELS in figures)
+
+
+def disk_of(figures: Figures) -> Disk:
+    return Disk(tuple(DiskRate(reading, figures[read(reading)]) for reading in READINGS if read(reading) in figures))
