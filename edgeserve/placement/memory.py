@@ -8,8 +8,10 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-# What is left to the owner's programs: a share of all memory, within these limits.
-RESERVE_SHARE, LEAST_RESERVE_BYTES, MOST_RESERVE_BYTES = 0.1, 256 * 10**6, 4 * 10**9
+# What is left free for the owner's programs: a share of the memory that they do not use, within these limits.
+RESERVE_SHARE, LEAST_RESERVE_BYTES, MOST_RESERVE_BYTES = 0.1, 500 * 10**6, 4 * 10**9
+# Each is what the process holds when idle, and room for the text of requests.
+DAEMON_BYTES, TEMPLATE_BYTES = 100 * 10**6, 40 * 10**6
 
 
 @dataclass(frozen=True)
@@ -18,13 +20,14 @@ class SystemMemory:
     # Free, or held only as a cache of files.
     available_bytes: int
 
-    @property
-    def reserve_bytes(self) -> int:
-        return int(min(max(self.total_bytes * RESERVE_SHARE, LEAST_RESERVE_BYTES), MOST_RESERVE_BYTES))
+    def reserve_bytes(self, held_bytes: int) -> int:
+        # A small container could not spare the usual least.
+        least = min(LEAST_RESERVE_BYTES, self.total_bytes // 8)
+        return min(max(int((self.available_bytes + held_bytes) * RESERVE_SHARE), least), MOST_RESERVE_BYTES)
 
     def room_bytes(self, held_bytes: int) -> int:
         """What our processes, which now hold `held_bytes`, may hold in all and still leave the owner's reserve."""
-        return max(0, self.available_bytes + held_bytes - self.reserve_bytes)
+        return max(0, self.available_bytes + held_bytes - self.reserve_bytes(held_bytes))
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,17 @@ def system_memory(root: Path = Path("/")) -> SystemMemory:
 
 
 def usable_bytes(memory: int | None, held_bytes: int = 0) -> int:
-    """What a plan may count on now for all our processes together, given `--memory` and what they already hold."""
+    """What a plan may count on now for its engine, given `--memory` and what our processes already hold.
+
+    The daemon and the template process are taken off already. Below 0 if even they do not fit.
+    """
     room = system_memory().room_bytes(held_bytes)
-    return room if memory is None else min(room, memory)
+    return (room if memory is None else min(room, memory)) - server_bytes(models=1)
+
+
+def server_bytes(models: int) -> int:
+    """What is set aside for our processes other than the engines."""
+    return DAEMON_BYTES + models * TEMPLATE_BYTES
 
 
 def _used_bytes(folder: Path, version: _Version) -> int:
