@@ -12,7 +12,7 @@ from edgeserve.placement.records import Forecast, Node, Plan, Shape, Tiers, Wish
 from edgeserve.sizes import describe_bytes
 
 MOST_CONTEXT_TOKENS, CONTEXT_STEP_TOKENS = 65536, 1024
-SHORT_CONTEXT_TOKENS = 512
+SHORT_CONTEXT_TOKENS = 256
 # Threads are chosen for this mix of work.
 PROMPT_TOKENS_PER_DECODED = 4
 # Measurements this close count as equal, and the choice that asks less of the machine wins.

@@ -15,6 +15,10 @@ class Attention:
     products: int
     # None is the whole context.
     window: int | None = None
+    # What each token of a batch holds for it while it is computed: a mask, and in some families scores.
+    score_bytes: int = 2
+    # Most families keep all requests in one cache. Others have a whole one for each.
+    cache_per_request: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Shape:
     attention: tuple[Attention, ...]
     # What recurrent layers keep for one request, whatever its length.
     state_bytes: int
-    # What each token of a batch needs while it is computed, attention's mask apart.
+    # What each token of a batch needs while it is computed, attention's scores apart.
     work_bytes_per_token: int
 
     @property

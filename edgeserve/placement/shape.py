@@ -17,6 +17,9 @@ ROUTED = re.compile(r"ffn_(gate|up|down|gate_up)_exps\.weight")
 EMBEDDING, OUTPUT, LAYER_EMBEDDING = "token_embd.weight", "output.weight", "per_layer_token_embd.weight"
 # llama.cpp reads a larger table row by row, and loads a smaller one.
 LAZY_ABOVE_BYTES = 4 << 30
+# What our kernels' copy of an input takes for each value, when the weights are quantised.
+ENCODED_BYTES = 1.5
+RESIDUAL_COPIES = 4
 
 Layer = Mapping[str, Tensor]
 
@@ -71,4 +74,16 @@ def _is_table(tensor: Tensor, has_output: bool) -> bool:
 
 
 def _work_bytes(keys: Keys, layer: Layer, used: int) -> int:
-    return 4 * sum(t.shape[1] * (used if ROUTED.fullmatch(n) else 1) for n, t in layer.items() if len(t.shape) > 1)
+    """As if all that the products of one half of the layer make were held at once, in float32."""
+    halves, scratch = {True: 0, False: 0}, 0
+    for name, tensor in layer.items():
+        columns, rows, copies = (*tensor.shape, 1, 1, 1)[:3]
+        copies = used if "exps" in name else copies
+        # Most products read the residual stream. These read a result of their own.
+        inputs = columns * copies if any(word in name for word in ("down", "out", "_b.")) else 0
+        if rows > 1:
+            halves[name.startswith("ffn_")] += inputs + rows * copies
+            value_bytes = ENCODED_BYTES if tensor.size_bytes < 2 * math.prod(tensor.shape) else 4
+            scratch = max(scratch, math.ceil(max(inputs, columns) * value_bytes) + rows)
+    residual = keys.count("embedding_length") * (keys.count("hyper_connection.count") or 1)
+    return 4 * (max(halves.values()) + RESIDUAL_COPIES * residual) + scratch

@@ -3,8 +3,8 @@
 Where a family has a saving that is not known here, the figures come out too large.
 """
 
-from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import replace
 
 from edgeserve.placement.records import Attention
 from edgeserve.placement.shape_keys import Keys
@@ -18,25 +18,28 @@ WINDOW_PERIODS = {
 }
 LLAMA4_WINDOW = 8192
 RECURRENT_TENSORS = ("ssm_", "shortconv", "time_mix")
+# Bytes for each pair of a batch's token and a context's, as seen in llama.cpp's compute buffers.
+MASK_BYTES, INDEXER_BYTES, UNFUSED_BYTES_PER_HEAD = 2, 20, 10
+COMPRESSING = ("deepseek4", "deepseek41")
 
 
 def attention_of(keys: Keys, layers: Sequence[Set[str]]) -> tuple[Attention, ...]:
     """`layers` has the names of each layer's tensors, without the layer's prefix."""
-    values: Counter[int | None] = Counter()
-    products: Counter[int | None] = Counter()
+    groups: dict[int | None, Attention] = {}
     for layer, names in enumerate(layers):
         heads = keys.count("attention.head_count", layer)
         kv_heads = keys.count("attention.head_count_kv", layer) if keys.get("attention.head_count_kv") else heads
         if not heads or not kv_heads or (_is_recurrent(names) and "attn_output.weight" not in names):
             continue
-        window = _window(keys, layer)
-        key, value = (_head_size(keys, part, heads, window) for part in ("key", "value"))
-        products[window] += heads * (key + value)
-        if layer < len(layers) - keys.count("attention.shared_kv_layers"):
-            # Latent attention reads its values out of the keys.
-            values[window] += kv_heads * (key if keys.count("attention.key_length_mla") else key + value)
-            values[None] += keys.count("attention.indexer.key_length")
-    return tuple(Attention(values[window], products[window], window) for window in values + products)
+        for cache in _caches(keys, layer, heads, kv_heads):
+            before = groups.get(cache.window, Attention(0, 0))
+            groups[cache.window] = replace(
+                cache,
+                kv_values=before.kv_values + cache.kv_values,
+                products=before.products + cache.products,
+                score_bytes=max(before.score_bytes, cache.score_bytes),
+            )
+    return tuple(groups.values())
 
 
 def state_bytes_of(keys: Keys, layers: Sequence[Set[str]]) -> int:
@@ -51,7 +54,37 @@ def state_bytes_of(keys: Keys, layers: Sequence[Set[str]]) -> int:
         values = heads * size * (size + 3 * history)
     else:
         values = inner * state + history * (inner + 2 * keys.count("ssm.group_count") * state)
-    return 4 * values * sum(map(_is_recurrent, layers))
+    # A compressing layer keeps keys and scores of the tokens that it has yet to merge.
+    unmerged = sum(max(16, ratio) for layer in range(len(layers)) if (ratio := _ratio(keys, layer)))
+    compressor = 2 * unmerged * (keys.count("attention.key_length") + keys.count("attention.indexer.key_length"))
+    return 4 * (values * sum(map(_is_recurrent, layers)) + compressor)
+
+
+def _caches(keys: Keys, layer: int, heads: int, kv_heads: int) -> Iterator[Attention]:
+    window = _window(keys, layer)
+    key, value = (_head_size(keys, part, heads, window) for part in ("key", "value"))
+    products, index = heads * (key + value), keys.count("attention.indexer.key_length")
+    if keys.architecture in COMPRESSING:
+        yield Attention(key, products, keys.count("attention.sliding_window"), MASK_BYTES, cache_per_request=True)
+        if ratio := _ratio(keys, layer):
+            yield Attention(-(-(key + index) // ratio), products // ratio, None, INDEXER_BYTES, cache_per_request=True)
+        return
+    # Latent attention reads its values out of the keys.
+    values = kv_heads * (key if keys.count("attention.key_length_mla") else key + value)
+    borrows = layer >= keys.layers - keys.count("attention.shared_kv_layers")
+    # Without flash attention, every head's scores are written out.
+    unfused = keys.architecture == "grok" or keys.count("attention.relative_length")
+    yield Attention(
+        0 if borrows else values, products, window, UNFUSED_BYTES_PER_HEAD * heads if unfused else MASK_BYTES
+    )
+    if index:
+        # A pooling indexer keeps a gate and a pooled key beside each key.
+        yield Attention(index * (3 if keys.count("attention.indexer.kpool") else 1), 0, None, INDEXER_BYTES)
+
+
+def _ratio(keys: Keys, layer: int) -> int:
+    """How many tokens share one entry of the layer's compressed cache. 0 where it has none."""
+    return keys.count("attention.compress_ratios", layer) if keys.architecture in COMPRESSING else 0
 
 
 def _is_recurrent(names: Set[str]) -> bool:
