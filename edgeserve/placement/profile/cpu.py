@@ -18,7 +18,7 @@ from experts.kernels import targets
 from experts.kernels.library import CompileError, Library
 from experts.pages import untouched
 
-_KERNEL_SECONDS, _MEMORY_SECONDS = 0.8, 0.1
+_KERNEL_SECONDS, _MEMORY_SECONDS = 0.6, 0.1
 # Each thread count has several turns, so that a slow moment does not fall on one alone.
 _TURNS = 3
 

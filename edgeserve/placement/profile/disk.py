@@ -17,7 +17,7 @@ from experts.store.disk import ALIGNMENT, open_direct
 # A smaller file is read so often that a cache in the disk, or under a virtual one, answers in its place.
 LEAST_FILE_BYTES = 128 << 20
 STAND_IN_BYTES = 32 << 20
-_SECONDS, _TURNS = 0.8, 2
+_SECONDS, _TURNS = 0.7, 2
 
 
 def measure(path: Path, readings: Sequence[Reading] = figures.READINGS, seconds: float = _SECONDS) -> Figures:

@@ -44,7 +44,7 @@ def cpu_for(model_path: Path | None, memory_bytes: int) -> Subject:
 
 def disk_for(model_path: Path | None) -> Subject:
     """With no model, for the disk that downloads go to."""
-    files = _shards(model_path) if model_path else [path for path in store.root().rglob("*.gguf") if path.is_file()]
+    files = _shards(model_path) if model_path else _stored_files()
     largest = max(files, key=lambda path: path.stat().st_size, default=None)
     is_large = largest is not None and largest.stat().st_size >= disk.LEAST_FILE_BYTES
     if largest and (is_large or model_path):
@@ -53,6 +53,11 @@ def disk_for(model_path: Path | None) -> Subject:
         return Subject(proper, file, measure, figures.are_of_disk)
     rough = shelf.disk_file(store.root(), "on a file just written")
     return Subject(shelf.disk_file(store.root()), rough, _measure_stand_in, figures.are_of_disk)
+
+
+def _stored_files() -> list[Path]:
+    shelves = store.downloads(), store.conversions(), store.local_conversions()
+    return [path for folder in shelves for path in folder.rglob("*.gguf") if path.is_file()]
 
 
 def _shards(model_path: Path) -> list[Path]:
