@@ -4,6 +4,8 @@ import contextlib
 import mmap
 import sys
 
+LARGE_PAGE = 2 << 20
+
 
 def untouched(size: int) -> mmap.mmap:
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)

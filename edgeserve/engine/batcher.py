@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from edgeserve.engine.llama import Context, Model, Run
 from edgeserve.engine.messages import TOKENS_TO_CLEAR_SUSPICION, Activity, Admitted, Failed, Generate, Reply
-from edgeserve.engine.records import Finish, Token
+from edgeserve.engine.records import Finish, StoreReport, Token, Work
 from edgeserve.engine.sampling import Sampler
 from edgeserve.engine.scheduler import Demand, Limits, how_many_run, share_batch
 
 # Waking the daemon and the client takes a core from the kernels, so very fast streams go out a few tokens at a time.
 _SECONDS_BETWEEN_SENDS = 0.03
+_SHORTEST_TIMED_PROMPT = 64
 Replies = list[tuple[int, Reply]]
 
 
@@ -49,6 +50,7 @@ class Batcher:
         self._requests: dict[int, _Request] = {}
         self._free_slots = set(range(context.parallel))
         self._widest_batch = 0
+        self._decode_work = self._prompt_work = Work()
         self._held: Replies = []
         self._send_by = 0.0
 
@@ -66,7 +68,9 @@ class Batcher:
     def activity(self) -> Activity:
         """Safe to call from another thread while a batch is computed."""
         seated = [bool(request.seat) for request in list(self._requests.values())]
-        return Activity(sum(seated), seated.count(False), self._widest_batch, self._context.kernel_report())
+        counts, kernels = (sum(seated), seated.count(False), self._widest_batch), self._context.kernels
+        store = kernels.store_report() if kernels else StoreReport()
+        return Activity(*counts, self._context.kernel_report(), store, self._decode_work, self._prompt_work)
 
     def step(self) -> None:
         queue = list(islice(self._requests.values(), self._limits.parallel))
@@ -83,16 +87,28 @@ class Batcher:
                 runs.append(Run(seat.slot, start, request.tokens[start : seat.computed], int(caught_up)))
                 due += [(request, seat)] * caught_up
         self._widest_batch = max(self._widest_batch, len(runs))
-        start_time, urgent = time.monotonic(), max(shares) > 1
+        start_time, missed_before, urgent = time.monotonic(), self._missed_bytes(), max(shares) > 1
         for (request, seat), logits in zip(due, self._context.decode(runs), strict=True):
             events = self._advance(request, seat.sampler, logits)
             self._held += [(request.id, event) for event in events]
             if not isinstance(events[-1], Token):
                 self.remove(request.id)
                 urgent = True
+        self._count_work(runs, time.monotonic() - start_time, self._missed_bytes() - missed_before)
         # If another step like this one would end too late, what is held goes now.
         if urgent or 2 * time.monotonic() - start_time > self._send_by:
             self._flush()
+
+    def _missed_bytes(self) -> int:
+        return self._context.kernels.supply.misses.bytes if self._context.kernels else 0
+
+    def _count_work(self, runs: list[Run], seconds: float, missed_bytes: int) -> None:
+        tokens = sum(len(run.tokens) for run in runs)
+        positions = sum(sum(range(run.position, run.position + len(run.tokens))) for run in runs)
+        if tokens == 1:
+            self._decode_work += Work(tokens, positions, seconds, missed_bytes)
+        elif tokens > _SHORTEST_TIMED_PROMPT:
+            self._prompt_work += Work(tokens, positions, seconds, missed_bytes)
 
     def _flush(self) -> None:
         if self._held:

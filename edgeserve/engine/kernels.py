@@ -1,38 +1,68 @@
-"""Sets our ggml device up for one context, and reports what it has computed."""
+"""Sets our ggml device and the expert store up for one context, and reports what they have done."""
 
 import logging
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import cache
 from pathlib import Path
 
-from edgeserve.engine.records import KernelReport
+from edgeserve.engine.records import KernelReport, Reading, StoreReport
 from edgeserve.errors import UserError
 from edgeserve.home import home
+from experts.ggml.abi import Tensor
 from experts.ggml.device import Device
 from experts.ggml.rewrite import Rewriter
 from experts.ggml.trials import Trials
+from experts.ggml.weights import Weights
 from experts.kernels import targets
 from experts.kernels.launch import Launcher
 from experts.kernels.library import CompileError, Library
+from experts.store.reader import Reader
 
 
 class Kernels(AbstractContextManager["Kernels"]):
-    def __init__(self, library: Library, threads: int) -> None:
-        self._instruction_set, self._trials = library.target.name, Trials(library)
-        self._rewriter = Rewriter(Launcher(library, threads), self._trials.approves)
-        self.device = Device(self._rewriter, threads)
+    """`room` says how many bytes the expert cache may have."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        tensors: Sequence[Tensor],
+        paths: Sequence[Path],
+        reading: Reading,
+        room: Callable[[], int],
+    ) -> None:
+        self.launcher, self._trials = launcher, Trials(launcher.library)
+        with ExitStack() as cleanup:
+            self._reader = cleanup.enter_context(Reader(reading.piece_bytes, reading.depth))
+            self.weights = cleanup.enter_context(Weights(tensors, paths, self._reader, room))
+            self.supply = self.weights.supply
+            self._rewriter = Rewriter(launcher, self._trials.approves, self.weights)
+            self.device = cleanup.enter_context(Device(self._rewriter, launcher.threads))
+            self._cleanup = cleanup.pop_all()
 
     def __exit__(self, *_: object) -> None:
-        self.device.__exit__()
+        self._cleanup.close()
 
     def report(self) -> KernelReport:
-        layers = dict(self._rewriter.layers)
         return KernelReport(
-            instruction_set=self._instruction_set,
-            expert_use={index: layer.counts[:] for index, layer in layers.items()},
-            own_layers=[index for index, layer in layers.items() if layer.on_our_kernels],
+            instruction_set=self.launcher.library.target.name,
+            expert_use={number: self.supply.use[layer.keys].tolist() for number, layer in self.supply.layers.items()},
+            own_layers=sorted(self._rewriter.own_layers),
             trials=self._trials.winners(),
+        )
+
+    def store_report(self) -> StoreReport:
+        supply, present = self.supply, self.supply.cache.present()
+        return StoreReport(
+            ram_bytes=int(supply.cache.expert_bytes[present].sum()),
+            ssd_bytes=int(supply.cache.expert_bytes[~present].sum()),
+            hits=int(supply.use.sum()) - supply.misses.count,
+            misses=supply.misses.count,
+            missed_bytes=supply.misses.bytes,
+            read_bytes=self._reader.read_bytes,
+            read_seconds=self._reader.read_seconds,
+            prediction_precision=supply.predictions.precision,
         )
 
 
@@ -41,7 +71,7 @@ def _library(target: targets.Target, folder: Path) -> Library:
     return Library(target, folder)
 
 
-def open_kernels(threads: int) -> Kernels | None:
+def open_launcher(threads: int) -> Launcher | None:
     """None where we have no kernels for this CPU, or cannot compile them. llama.cpp then computes everything."""
     try:
         target = targets.chosen()
@@ -49,7 +79,7 @@ def open_kernels(threads: int) -> Kernels | None:
         raise UserError(str(error)) from None
     folder = Path(os.environ.get("EDGESERVE_KERNEL_CACHE") or home() / "kernels")
     try:
-        return Kernels(_library(target, folder), threads) if target else None
+        return Launcher(_library(target, folder), threads) if target else None
     except CompileError as error:
         logging.warning("Running on llama.cpp's kernels alone: %s", error)
         return None

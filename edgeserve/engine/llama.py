@@ -12,11 +12,15 @@ import llama_cpp as ll
 import numpy as np
 from numpy.typing import NDArray
 
-from edgeserve.engine.kernels import open_kernels
-from edgeserve.engine.records import EngineOptions, KernelReport, ModelFacts, Prompt
+from edgeserve.engine.footprint import Footprint
+from edgeserve.engine.kernels import Kernels, open_launcher
+from edgeserve.engine.records import EngineOptions, KernelReport, MemoryLimit, ModelFacts, Prompt
 from edgeserve.engine.threads import default_threads
 from edgeserve.errors import UserError
+from edgeserve.models.variants import shard_names
 from experts.ggml.lazy_memory import lazy_buffers
+from experts.ggml.weights import mapped_tensors
+from experts.store.files import ModelFiles
 
 BATCH_TOKENS = 1024
 DEFAULT_CONTEXT_TOKENS = 65536
@@ -25,6 +29,8 @@ QUANTISATIONS = (
     *("Q5_0", "Q5_1", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"),
 )
 _KV_TYPES = {"f16": ll.GGML_TYPE_F16, "q8_0": ll.GGML_TYPE_Q8_0}
+_CELLS_AHEAD = 256
+_WORTH_FREEING_BYTES = 64 << 20
 _LOG_LEVEL_ERROR = 4
 _errors: list[str] = []
 
@@ -57,7 +63,9 @@ def quantise(source: Path, target: Path, quant: str) -> None:
 
 
 class Model(AbstractContextManager["Model"]):
-    def __init__(self, path: Path, vocabulary_only: bool = False) -> None:
+    def __init__(self, path: Path, vocabulary_only: bool = False, unread: bool = False) -> None:
+        """`unread` suits a context on our kernels, which reads the weights by itself."""
+        self.files = ModelFiles.stamped(filter(Path.exists, map(path.with_name, shard_names(path.name))))
         parameters = ll.llama_model_default_params()
         parameters.vocab_only = vocabulary_only
         parameters.load_mode = ll.LLAMA_LOAD_MODE_MMAP
@@ -67,7 +75,8 @@ class Model(AbstractContextManager["Model"]):
         no_gpus = (ctypes.c_void_p * 1)()
         parameters.devices = ctypes.addressof(no_gpus)
         _errors.clear()
-        handle = ll.llama_model_load_from_file(os.fsencode(path), parameters)
+        with mapped_tensors(unread) as self.tensors:
+            handle = ll.llama_model_load_from_file(os.fsencode(path), parameters)
         if not handle:
             raise UserError(f"llama.cpp cannot load {path} ({_cause()}): `edgeserve models` lists models that work.")
         self.handle: Any = handle
@@ -140,6 +149,7 @@ class Model(AbstractContextManager["Model"]):
             leading_token=ll.llama_vocab_bos(vocabulary) if ll.llama_vocab_get_add_bos(vocabulary) else None,
             control_tokens=of_kind(ll.LLAMA_TOKEN_ATTR_CONTROL | ll.LLAMA_TOKEN_ATTR_UNKNOWN),
             added_tokens=of_kind(ll.LLAMA_TOKEN_ATTR_USER_DEFINED),
+            files=self.files,
         )
 
 
@@ -165,36 +175,82 @@ class Context(AbstractContextManager["Context"]):
         self.threads = options.threads or default_threads()
         # With several sequences in one cache, llama.cpp would swap this family's sparse attention for a wrong one.
         self.parallel = 1 if model.architecture == "minimax-m3" else options.parallel
-        self._vocabulary_size = model.vocabulary_size
-        parameters = ll.llama_context_default_params()
-        parameters.n_ctx, parameters.n_seq_max, parameters.n_outputs_max = self.tokens, self.parallel, max_outputs
-        parameters.n_batch = parameters.n_ubatch = BATCH_TOKENS
-        parameters.n_threads = parameters.n_threads_batch = self.threads
-        parameters.type_k = parameters.type_v = _KV_TYPES[options.kv_type]
-        parameters.kv_unified, parameters.swa_full, parameters.no_perf = True, False, True
+        self._model, self._options, self._max_outputs = model, options, max_outputs
+        self._footprint = Footprint(options.memory)
+        # The length of each sequence, the most cells that they have had together, and how many memory is kept for.
+        self._lengths: dict[int, int] = {}
+        self._cells_used = self._cells_reserved = 0
+        self.kernels: Kernels | None = None
         with ExitStack() as cleanup:
-            self._kernels = open_kernels(self.threads) if options.own_kernels else None
-            if self._kernels:
-                cleanup.enter_context(self._kernels)
-            with lazy_buffers(), self._kernels.device.offered() if self._kernels else nullcontext():
-                handle = ll.llama_init_from_model(model.handle, parameters)
-            if not handle:
-                raise UserError(
-                    f"No context of {self.tokens} tokens could be made ({_cause()}): try a smaller --context."
-                )
-            self._handle: Any = handle
-            cleanup.callback(ll.llama_free, handle)
-            self._batch: Any = ll.llama_batch_ext_init(handle)
-            cleanup.callback(ll.llama_batch_ext_free, self._batch)
+            if launcher := options.own_kernels and open_launcher(self.threads):
+                kernels = Kernels(launcher, model.tensors, model.files.paths, options.reading, self._room_for_experts)
+                self.kernels = cleanup.enter_context(kernels)
+            self._llama = cleanup.enter_context(ExitStack())
+            self._open()
+            self._footprint.settle()
+            if not self.kernels:
+                self._footprint.require(self._footprint.resident_bytes() + self._buffers.total_bytes)
             self._cleanup = cleanup.pop_all()
-        self.batch_tokens: int = ll.llama_n_batch(handle)
+        self.batch_tokens: int = ll.llama_n_batch(self._handle)
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
+    def _open(self) -> None:
+        parameters = ll.llama_context_default_params()
+        parameters.n_ctx, parameters.n_seq_max, parameters.n_outputs_max = self.tokens, self.parallel, self._max_outputs
+        parameters.n_batch = parameters.n_ubatch = BATCH_TOKENS
+        parameters.n_threads = parameters.n_threads_batch = self.threads
+        parameters.type_k = parameters.type_v = _KV_TYPES[self._options.kv_type]
+        parameters.kv_unified, parameters.swa_full, parameters.no_perf = True, False, True
+        offer = self.kernels.device.offered() if self.kernels else nullcontext()
+        with lazy_buffers(self.tokens) as self._buffers, offer:
+            self._handle: Any = ll.llama_init_from_model(self._model.handle, parameters)
+        if not self._handle:
+            raise UserError(f"No context of {self.tokens} tokens could be made ({_cause()}): try a smaller --context.")
+        self._llama.callback(ll.llama_free, self._handle)
+        self._batch: Any = ll.llama_batch_ext_init(self._handle)
+        self._llama.callback(ll.llama_batch_ext_free, self._batch)
+
+    def limit_memory(self, limit: MemoryLimit) -> None:
+        """Any thread may call this."""
+        self._footprint.limit = limit
+        if self.kernels:
+            self.kernels.supply.review()
+
+    def tidy(self) -> bool:
+        """A short step of what is left for when no sequence is running. False once nothing is."""
+        if not self.kernels:
+            return False
+        supply = self.kernels.supply
+        supply.fit()
+        freed = self._buffers.bytes_at(self._cells_used) - self._buffers.bytes_at(0)
+        if supply.cache.is_short and freed > max(_WORTH_FREEING_BYTES, supply.cache.reserved_bytes // 50):
+            # A new context is the one way to give the KV cache's pages back that works on every system.
+            self._llama.close()
+            self._cells_used = self._cells_reserved = 0
+            self._open()
+            supply.review()
+            supply.fit()
+        return supply.fill()
+
+    def _room_for_experts(self) -> int:
+        assert self.kernels
+        scratch, cache = self.kernels.launcher.scratch_bytes, self.kernels.supply.cache
+        so_far, upcoming = (scratch + self._buffers.bytes_at(n) for n in (self._cells_used, self._cells_reserved))
+        return self._footprint.room(so_far, upcoming, cache.touched_bytes, cache.least_bytes)
+
+    def _reserve_cells(self, runs: Sequence[Run]) -> int:
+        self._lengths |= {run.slot: run.position + len(run.tokens) for run in runs}
+        cells = sum(self._lengths.values())
+        if self.kernels and cells > self._cells_reserved:
+            self._cells_reserved = cells + _CELLS_AHEAD
+            self.kernels.supply.review()
+        return cells
+
     def decode(self, runs: Sequence[Run]) -> list[NDArray[np.float32]]:
         """The logits that were asked for, in order. The next call overwrites them."""
-        batch, outputs = self._batch, []
+        batch, outputs, cells = self._batch, [], self._reserve_cells(runs)
         ll.llama_batch_ext_clear(batch)
         for run in runs:
             for offset, token in enumerate(run.tokens):
@@ -207,17 +263,23 @@ class Context(AbstractContextManager["Context"]):
                     outputs.append(index)
         if status := ll.llama_process(self._handle, ll.LLAMA_PROCESS_TYPE_DECODE, batch):
             raise RuntimeError(f"llama.cpp failed on a batch with status {status} ({_cause()})")
-        row = ctypes.POINTER(ctypes.c_float * self._vocabulary_size)
+        self._cells_used = max(self._cells_used, cells)
+        self._model.files.check()
+        if self.kernels:
+            self.kernels.supply.check()
+            self.kernels.weights.release_looked_up_rows()
+        row = ctypes.POINTER(ctypes.c_float * self._model.vocabulary_size)
         rows = (ctypes.cast(ll.llama_get_logits_ith(self._handle, index), row) for index in outputs)
         return [np.frombuffer(memoryview(row.contents), np.float32) for row in rows]
 
     def forget(self, slot: int) -> None:
         memory: Any = ll.llama_get_memory(self._handle)
         ll.llama_memory_seq_rm(memory, slot, -1, -1)
+        self._lengths.pop(slot, None)
 
     def logits(self, tokens: Sequence[int], batch_tokens: int = BATCH_TOKENS) -> NDArray[np.float32]:
         """The logits after each token of a text that starts in an empty context."""
-        logits = np.empty((len(tokens), self._vocabulary_size), np.float32)
+        logits = np.empty((len(tokens), self._model.vocabulary_size), np.float32)
         for start in range(0, len(tokens), batch_tokens):
             part = tokens[start : start + batch_tokens]
             np.stack(self.decode([Run(0, start, part, len(part))]), out=logits[start : start + len(part)])
@@ -225,4 +287,4 @@ class Context(AbstractContextManager["Context"]):
         return logits
 
     def kernel_report(self) -> KernelReport:
-        return self._kernels.report() if self._kernels else KernelReport()
+        return self.kernels.report() if self.kernels else KernelReport()

@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import add
 from pathlib import Path
 from typing import Literal
+
+from experts.store.files import ModelFiles
 
 KvType = Literal["f16", "q8_0"]
 
@@ -57,6 +60,7 @@ class ModelFacts:
     control_tokens: Mapping[str, int]
     # Added tokens such as <think>, which llama.cpp matches even in plain text.
     added_tokens: Mapping[str, int]
+    files: ModelFiles = ModelFiles()
 
 
 @dataclass(frozen=True)
@@ -107,7 +111,7 @@ class StoreReport:
 
     ram_bytes: int = 0
     ssd_bytes: int = 0
-    # An expert counts once for each batch that needs it. One that was read ahead is a miss too.
+    # Of each token's experts. One that was read ahead for it is a miss too, but only for a batch's first token.
     hits: int = 0
     misses: int = 0
     missed_bytes: int = 0
@@ -127,6 +131,9 @@ class Work:
     positions: int = 0
     seconds: float = 0.0
     missed_bytes: int = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(*map(add, vars(self).values(), vars(other).values()))
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from edgeserve.engine.messages import (
 )
 from edgeserve.engine.process import EngineProcess
 from edgeserve.engine.records import EngineOptions, EngineStatus, Finish, MemoryLimit, Prompt, Sampling, Token
+from experts.store.files import StoreFault, changed
 
 # The last try is made alone, so only the culprit fails.
 MAX_CRASHES = 3
@@ -58,8 +59,7 @@ class _Call:
 class Engine:
     def __init__(self, options: EngineOptions, process: EngineProcess) -> None:
         self.facts = process.facts
-        # Set once the model's file has changed or cannot be read. Every call fails with it from then on.
-        self.fault: str | None = None
+        self._fault: str | None = None
         self._options = options
         self._process: EngineProcess | None = process
         self._calls: dict[int, _Call] = {}
@@ -83,6 +83,15 @@ class Engine:
     @property
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
+
+    @property
+    def fault(self) -> str | None:
+        """Why it is of no more use, once the model's file has changed or could not be read."""
+        try:
+            self.facts.files.check()
+        except StoreFault as fault:
+            return self._fault or str(fault)
+        return self._fault
 
     def limit_memory(self, limit: MemoryLimit) -> None:
         """Takes effect within a layer of the batch that is running."""
@@ -118,7 +127,7 @@ class Engine:
     @contextlib.contextmanager
     def _call(self, command: Command) -> Iterator[_Call]:
         if self._supervising.done():
-            raise EngineFailure("The server is shutting down.")
+            raise EngineFailure(self._fault or "The server is shutting down.")
         request_id = next(self._ids)
         call = self._calls[request_id] = _Call(command)
         self._wanted.set()
@@ -131,7 +140,7 @@ class Engine:
                 self._process.send(request_id, Cancel())
 
     async def _supervise(self) -> None:
-        while True:
+        while not self._fault:
             if process := self._process:
                 # A reply that cannot be read counts as a death too: no request may be left waiting.
                 with contextlib.suppress(Exception):
@@ -139,12 +148,18 @@ class Engine:
                         for request_id, reply in await process.receive():
                             self._deliver(request_id, reply)
                 self._process = None
-                self._blame()
+                self._fault = self.fault
+                if not self._fault:
+                    self._blame()
+                    _log.warning("The engine died; restarting it.")
                 await process.stop()
-                _log.warning("The engine died; restarting it.")
-            await self._restart()
+            if not self._fault:
+                await self._restart()
+        self._fail_all(self._fault)
 
     def _deliver(self, request_id: int, reply: Reply) -> None:
+        if not request_id and isinstance(reply, Failed):
+            self._fault = reply.reason
         if not (call := self._calls.get(request_id)):
             return
         if isinstance(reply, Admitted):
@@ -180,8 +195,12 @@ class Engine:
                     self._fail_all(f"The engine could not be restarted. {error}")
                     self._wanted.clear()
                     await self._wanted.wait()
-        if self._process:
+        if self._process and self._process.facts.files != self.facts.files:
+            # A stream must not go on with another model than it began with.
+            self._fault = str(changed(self._options.model_path))
+        elif self._process:
             self._restarts += 1
+            self.limit_memory(self._options.memory)
             for request_id, call in self._calls.items():
                 call.admitted = False
                 self._process.send(request_id, call.remainder())

@@ -2,6 +2,8 @@
 
 import ctypes
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import c_bool, c_char, c_char_p, c_float, c_int, c_int32, c_int64, c_size_t, c_uint64
 from functools import cache
 from typing import Any
@@ -136,6 +138,10 @@ class ComputePlan(ctypes.Structure):
     ]
 
 
+class TypeTraits(ctypes.Structure):
+    _fields_ = [*_addresses("from_float vec_dot"), ("vec_dot_type", c_int), ("nrows", c_int64)]
+
+
 class Registry(ctypes.Structure):
     _fields_ = [("api_version", c_int), *_addresses("get_name get_device_count get_device get_proc_address context")]
 
@@ -193,3 +199,26 @@ class Callbacks:
 
 
 cpu_buffer_type = function("ggml_backend_cpu_buffer_type", Address)
+
+
+def cpu_registry() -> Registry:
+    return Registry.from_address(function("ggml_backend_cpu_reg", Address)())
+
+
+def cpu_device() -> Device:
+    get_device = function("ggml_backend_reg_dev_get", Address, Address, c_size_t)
+    return Device.from_address(get_device(ctypes.addressof(cpu_registry()), 0))
+
+
+def buffer_over(address: int, size: int) -> Buffer:
+    return Buffer.from_address(function("ggml_backend_cpu_buffer_from_ptr", Address, Address, c_size_t)(address, size))
+
+
+@contextmanager
+def swapped(structure: ctypes.Structure, field: str, value: int) -> Iterator[None]:
+    original = getattr(structure, field)
+    setattr(structure, field, value)
+    try:
+        yield
+    finally:
+        setattr(structure, field, original)

@@ -17,7 +17,7 @@ _GUID = ctypes.create_string_buffer(b"edgeserve device")
 
 
 class Device(AbstractContextManager["Device"]):
-    """Serves the one context that is made while it is `offered`, and must outlive it."""
+    """Serves the latest context that was made while it was `offered`, and must outlive it."""
 
     _device: abi.Device
     _backend: abi.Backend
@@ -27,11 +27,7 @@ class Device(AbstractContextManager["Device"]):
         # By the address of each part of the graph. Its uid changes whenever its shape does.
         self._parts: dict[int, Scheduled] = {}
         self._callbacks = callbacks = abi.Callbacks()
-        registry = function("ggml_backend_cpu_reg", Address)()
-        cpu_device = abi.Device.from_address(
-            function("ggml_backend_reg_dev_get", Address, Address, c_size_t)(registry, 0)
-        )
-        self._supports_op = cpu_device.supports_op
+        cpu_device, self._declines = abi.cpu_device(), callbacks.add(lambda *_: False, c_bool, Address, Address)
         name = callbacks.add(lambda _: ctypes.addressof(_NAME), Address, Address)
         self._registry = abi.Registry(
             api_version=abi.API_VERSION,
@@ -49,7 +45,7 @@ class Device(AbstractContextManager["Device"]):
             # We work in the CPU's memory and can run whatever it can, so its own answers serve, with no Python.
             get_buffer_type=cpu_device.get_buffer_type,
             supports_buft=cpu_device.supports_buft,
-            supports_op=callbacks.add(lambda *_: False, c_bool, Address, Address),
+            supports_op=cpu_device.supports_op,
             reg=ctypes.addressof(self._registry),
         )
         self._backend = abi.Backend(
@@ -66,12 +62,13 @@ class Device(AbstractContextManager["Device"]):
     @contextmanager
     def offered(self) -> Iterator[None]:
         """Claims nothing meanwhile: llama.cpp would turn off each fused op that it saw land on another device."""
+        self._parts.clear()
         function("ggml_backend_register", None, Address)(ctypes.addressof(self._registry))
         try:
-            yield
+            with abi.swapped(self._device, "supports_op", self._declines):
+                yield
         finally:
             function("ggml_backend_unload", None, Address)(ctypes.addressof(self._registry))
-        self._device.supports_op = self._supports_op
 
     def _compute(self, _: int, address: int) -> int:
         # ctypes would swallow an exception, and llama.cpp would then report success with wrong logits.

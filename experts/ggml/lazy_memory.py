@@ -4,41 +4,56 @@ import ctypes
 import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import c_size_t, c_uint8
+from ctypes import c_int, c_size_t, c_uint8
 
 from experts.ggml import abi
-from experts.ggml.abi import Address
-from experts.pages import untouched
+from experts.ggml.abi import Address, Tensor
+from experts.pages import LARGE_PAGE, untouched
 
-_SMALLEST = 16 << 20
-_buffer_from_address = abi.function("ggml_backend_cpu_buffer_from_ptr", Address, Address, c_size_t)
-_cpu_buffers = abi.BufferType.from_address(abi.cpu_buffer_type())
-_allocate_plainly = ctypes.CFUNCTYPE(Address, Address, c_size_t)(_cpu_buffers.alloc_buffer)
 _memory: dict[int, mmap.mmap] = {}
 _still_zero: set[int] = set()
+_tensors: list[Tensor] = []
+
+
+class Buffers:
+    """What a context has allocated: its KV cache and its working memory."""
+
+    def __init__(self) -> None:
+        self.total_bytes = 0
+        # Of each tensor that has a row for every cell of the context: the bytes of a row, and of the whole.
+        self.growing: list[tuple[int, int]] = []
+
+    def bytes_at(self, cells: int) -> int:
+        """The most that can be resident while only the first cells of the KV cache have been used."""
+        return self.total_bytes - sum(max(0, size - cells * row - LARGE_PAGE) for row, size in self.growing)
 
 
 @contextmanager
-def lazy_buffers() -> Iterator[None]:
-    """Large CPU buffers that are made meanwhile start as untouched pages, which the system gives out as zeros."""
-    original, _cpu_buffers.alloc_buffer = _cpu_buffers.alloc_buffer, _ALLOCATE
+def lazy_buffers(context_tokens: int) -> Iterator[Buffers]:
+    """CPU buffers that are made meanwhile start as untouched pages, which the system gives out as zeros."""
+    earlier, buffers = set(_memory), Buffers()
     try:
-        yield
+        with abi.swapped(abi.BufferType.from_address(abi.cpu_buffer_type()), "alloc_buffer", _ALLOCATE):
+            yield buffers
+        made = _memory.keys() - earlier
+        buffers.total_bytes = sum(len(_memory[address]) for address in made)
+        caches = [tensor for tensor in _tensors if tensor.buffer in made and not tensor.view_src]
+        buffers.growing = [(t.nb[1], t.nb[2]) for t in caches if t.ne[1] >= context_tokens and t.ne[2] == 1]
     finally:
-        _cpu_buffers.alloc_buffer = original
+        for address in _memory:
+            abi.Buffer.from_address(address).init_tensor = 0
         _still_zero.clear()
+        _tensors.clear()
 
 
 def _allocate(kind: int, size: int) -> int:
-    if size < _SMALLEST:
-        return _allocate_plainly(kind, size)
     try:
         memory = untouched(size)
     except OSError:
         return 0
-    address = _buffer_from_address(ctypes.addressof(ctypes.c_char.from_buffer(memory)), size)
-    buffer = abi.Buffer.from_address(address)
-    buffer.buft, buffer.clear, buffer.free_buffer = kind, _CLEAR, _FREE
+    buffer = abi.buffer_over(ctypes.addressof(ctypes.c_char.from_buffer(memory)), size)
+    buffer.buft, buffer.clear, buffer.free_buffer, buffer.init_tensor = kind, _CLEAR, _FREE, _NOTE
+    address = ctypes.addressof(buffer)
     _memory[address] = memory
     _still_zero.add(address)
     return address
@@ -51,7 +66,13 @@ def _clear(address: int, value: int) -> None:
     _still_zero.discard(address)
 
 
+def _note(_: int, tensor: int) -> int:
+    _tensors.append(Tensor.from_buffer_copy(Tensor.from_address(tensor)))
+    return 0
+
+
 _callbacks = abi.Callbacks()
 _ALLOCATE = _callbacks.add(_allocate, Address, Address, c_size_t)
 _CLEAR = _callbacks.add(_clear, None, Address, c_uint8)
 _FREE = _callbacks.add(lambda address: _memory.pop(address).close(), None, Address)
+_NOTE = _callbacks.add(_note, c_int, Address, Address)

@@ -41,6 +41,10 @@ def _whole_rows(tensor: Tensor) -> bool:
     return _floats(tensor) and tensor.ne[0] % 16 == 0 and tensor.ne[3] == 1
 
 
+def has_kernel(weights: Tensor) -> bool:
+    return weights.type_name in _WEIGHT_TYPES and weights.ne[0] % _WHOLE_VECTORS == 0
+
+
 class Matcher:
     def __init__(self, graph: Graph, nodes: Sequence[Tensor]) -> None:
         self._graph, self._nodes = graph, nodes
@@ -81,8 +85,7 @@ class Matcher:
         else:
             # A hint means that the weights stand for a transform, which ggml computes without them.
             fits = weights.ne[2] == inputs.ne[2] == inputs.ne[3] == 1 and not node.op_params[1]
-        rows_fit = weights.ne[0] % _WHOLE_VECTORS == 0 and weights.nb[0] <= weights.nb[1]
-        if not (fits and rows_fit and weights.type_name in _WEIGHT_TYPES and _floats(inputs) and _packed(node)):
+        if not (fits and weights.nb[0] <= weights.nb[1] and _floats(inputs) and _packed(node)):
             return None
         rows, biased = weights.ne[1], self._node(index + 1, "ADD_ID")
         if biased and biased.src[0] == node.address and biased.src[2] == node.src[2] and self._private(node):
@@ -169,7 +172,7 @@ class Matcher:
 
 def _form(product: Product) -> object:
     """What a gate and an up product must have in common to be one job."""
-    weights, _, bias, _ = product.matrices
+    weights, bias = product.matrices.weights, product.matrices.bias
     operands = [(array.data, array.ne[:], array.nb[:]) for array in (product.inputs, product.ids) if array]
     return weights.type_name, weights.ne[:], weights.nb[:], bias and bias.nb[1], operands
 

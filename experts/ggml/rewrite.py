@@ -1,67 +1,73 @@
 """Copies a graph, with our kernels in place of the nodes that they compute. All other nodes stay ggml's."""
 
 import ctypes
-import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from ctypes import c_int, c_int64, c_size_t
+from functools import cache
 
 from experts.ggml import abi, patterns
-from experts.ggml.abi import Graph, Tensor
+from experts.ggml.abi import Graph, Tensor, function
 from experts.ggml.cpu import ThreadPool
 from experts.ggml.schedule import Schedule, Scheduled
-from experts.kernels.launch import Launcher, Step
-from experts.kernels.operations import Operation, Product
+from experts.ggml.weights import Weights
+from experts.kernels.launch import Launcher
+from experts.kernels.operations import Dot, Matrices, Operation, Product
 
 _NO_WORK = frozenset(abi.OPS.index(name) for name in ("NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"))
 _FIRST_OPS = frozenset(abi.OPS.index(name) for name in patterns.FIRST_OPS)
-_EXPERT_PRODUCT = abi.OPS.index("MUL_MAT_ID")
-_DOWN_EXPERTS = re.compile(rb"blk\.(\d+)\.ffn_down_exps\.weight")
-
-
-@dataclass
-class LayerUse:
-    """How many tokens each of a layer's experts has taken. The routing kernel adds to it."""
-
-    counts: "ctypes.Array[ctypes.c_int64]"
-    on_our_kernels: bool = False
 
 
 class Rewriter:
-    def __init__(self, launcher: Launcher, approves: Callable[[Operation], bool]) -> None:
-        self._launcher, self._approves = launcher, approves
+    def __init__(self, launcher: Launcher, approves: Callable[[Operation], bool], weights: Weights | None = None):
+        self._launcher, self._approves, self._weights = launcher, approves, weights
         self._pool_of_one = ThreadPool(1)
-        self.layers: dict[int, LayerUse] = {}
+        # The layers whose experts our own kernels have multiplied.
+        self.own_layers: set[int] = set()
 
     def rewrite(self, graph: Graph) -> Scheduled:
         every_node = map(Tensor.from_address, graph.nodes[: graph.n_nodes])
         nodes = [node for node in every_node if node.op not in _NO_WORK and node.flags & abi.FLAG_COMPUTE]
         matcher, schedule = patterns.Matcher(graph, nodes), Schedule(graph, self._launcher, self._pool_of_one.address)
+        if self._weights:
+            self._weights.supply.begin_graph()
         index = 0
         while index < len(nodes):
             node = nodes[index]
             operation, end = matcher.longest(index) if node.op in _FIRST_OPS and all(node.ne) else (None, index)
-            if operation and self._approves(operation):
-                schedule.add_steps(self._steps(node, operation))
+            if operation and (operation := self._accepted(node, operation)):
+                schedule.add_steps(self._launcher.steps(operation))
                 index = end
             else:
-                schedule.add_steps(self._count_only(node))
                 schedule.add_node(node)
                 index += 1
         return schedule.finish()
 
-    def _layer(self, node: Tensor) -> LayerUse | None:
-        """Use is counted at the down projection, which every form of expert block has exactly once."""
-        if node.op != _EXPERT_PRODUCT or not (name := _DOWN_EXPERTS.fullmatch(node.source(0).name)):
-            return None
-        return self.layers.setdefault(int(name[1]), LayerUse((ctypes.c_int64 * node.source(0).ne[2])()))
+    def _accepted(self, node: Tensor, operation: Operation) -> Operation | None:
+        if not isinstance(operation, Product):
+            return operation if self._approves(operation) else None
+        own = patterns.has_kernel(node.source(0)) and self._approves(operation)
+        if not (operation.ids and self._weights and node.src[0] in self._weights.tables):
+            return operation if own else None
+        # Only our loops can find the experts in the store, so those run even where the arithmetic must be ggml's.
+        tables, (layer, _), gate = self._weights.tables, self._weights.tables[node.src[0]], operation.gate
 
-    def _steps(self, node: Tensor, operation: Operation) -> list[Step]:
-        if isinstance(operation, Product) and (layer := self._layer(node)):
-            layer.on_our_kernels = True
-            operation = operation._replace(use=ctypes.addressof(layer.counts))
-        return self._launcher.steps(operation)
+        def stored(matrices: Matrices) -> Matrices:
+            assert isinstance(matrices.weights, Tensor)
+            return matrices._replace(table=tables[matrices.weights.address][1])
 
-    def _count_only(self, node: Tensor) -> list[Step]:
-        if layer := self._layer(node):
-            return self._launcher.count_use(node.source(2), len(layer.counts), ctypes.addressof(layer.counts))
-        return []
+        if own:
+            self.own_layers.add(layer)
+        return operation._replace(
+            matrices=stored(operation.matrices),
+            gate=gate and gate._replace(matrices=stored(gate.matrices)),
+            supplier=self._weights.supply.supplier(layer, tokens=operation.ids.ne[1]),
+            dot=None if own else _ggml_dot(node.source(0).type, node.source(0).ne[0]),
+        )
+
+
+@cache
+def _ggml_dot(weight_type: int, columns: int) -> Dot:
+    traits = function("ggml_get_type_traits_cpu", ctypes.POINTER(abi.TypeTraits), c_int)
+    weights = traits(weight_type).contents
+    encoded_bytes = function("ggml_row_size", c_size_t, c_int, c_int64)(weights.vec_dot_type, columns)
+    return Dot(traits(weights.vec_dot_type).contents.from_float, weights.vec_dot, encoded_bytes)

@@ -51,11 +51,12 @@ class ProductJob(ctypes.Structure):
 
     _fields_ = _fields(
         """
-        encode multiply slab_bytes slab_stride
-        weights gates rows columns row_stride expert_stride experts
+        encode multiply row_by_row slab_bytes slab_stride
+        weights weight_table gates gate_table rows columns row_stride expert_stride experts
         bias gate_bias bias_stride activation
         inputs input_slots input_slot_stride input_token_stride tokens slots
-        ids ids_stride shares shares_stride use out
+        ids ids_stride shares shares_stride out
+        wait routed routing_wanted layer use
         encoded order sources sorted_shares expert_ends bundles bundle_count task_tiles
         threads counters private private_stride
         """,

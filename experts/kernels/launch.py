@@ -7,7 +7,7 @@ from typing import NamedTuple
 from experts.kernels import jobs
 from experts.kernels.jobs import AttentionJob, ProductJob, RowsJob
 from experts.kernels.library import Library
-from experts.kernels.operations import Array, Attention, Norm, Operation, Product, Sort
+from experts.kernels.operations import Attention, Norm, Operation, Product, Sort
 from experts.pages import untouched
 
 # Enough tasks that threads of unequal speed still finish together.
@@ -36,6 +36,8 @@ class Launcher:
     def __init__(self, library: Library, threads: int) -> None:
         self.library, self.threads = library, threads
         self._memory = (ctypes.c_char * 0)()
+        # The most scratch memory that its steps can have touched.
+        self.scratch_bytes = self._outgrown_bytes = 0
         # Every graph needs these two. If they cannot be compiled, it is better known now than inside a batch.
         library.address("prepare", "products"), library.address("solo", "solo")
 
@@ -46,15 +48,12 @@ class Launcher:
 
     def _product(self, product: Product) -> list[Step]:
         weights, inputs, ids, rows = product.matrices.weights, product.inputs, product.ids, product.matrices.rows
-        quantised = weights.type_name in jobs.QUANTISED_TYPES
-        family = "quantised" if quantised else "unquantised"
-        job = ProductJob()
-        job.encode = self.library.address("encode", family, weights.type_name)
-        job.multiply = self.library.address("multiply", family, weights.type_name)
-        job.slab_bytes = jobs.QUANTISED_SLAB_BYTES if quantised else jobs.FLOAT_SLAB_BYTES
-        job.weights, job.rows, job.columns = product.matrices.address, rows, weights.ne[0]
+        job = ProductJob(row_by_row=bool(product.dot), rows=rows, columns=weights.ne[0])
+        job.encode, job.multiply, job.slab_bytes = product.dot or self._arithmetic(weights.type_name)
+        job.wait, job.routed, job.routing_wanted, job.layer, job.use = product.supplier
+        job.weights, job.weight_table = product.matrices.address, product.matrices.table
         job.row_stride, job.expert_stride, job.experts = weights.nb[1], weights.nb[2], weights.ne[2]
-        job.inputs, job.out, job.use = inputs.data, product.out, product.use
+        job.inputs, job.out = inputs.data, product.out
         if ids:
             job.ids, job.ids_stride, job.slots, job.tokens = ids.data, ids.nb[1], ids.ne[0], ids.ne[1]
             job.input_slots, job.input_slot_stride, job.input_token_stride = inputs.ne[1], inputs.nb[1], inputs.nb[2]
@@ -63,7 +62,8 @@ class Launcher:
         if bias := product.matrices.bias:
             job.bias, job.bias_stride = product.matrices.bias_address, bias.nb[1]
         if gate := product.gate:
-            job.gates, job.gate_bias = gate.matrices.address, gate.matrices.bias_address
+            job.gates, job.gate_table = gate.matrices.address, gate.matrices.table
+            job.gate_bias = gate.matrices.bias_address
             job.activation, job.alpha, job.limit, job.up_shift = gate[1:]
         tile_rows, tokens = self.library.target.tile_rows, job.tokens
         second = 4 * tile_rows * jobs.BUNDLE_TOKENS
@@ -74,26 +74,30 @@ class Launcher:
             job.task_tiles = max(1, even)
             second = 4 * tile_rows * tokens * job.task_tiles
         job.slab_stride = tokens * job.input_slots * job.slab_bytes + _STAGGER_BYTES
-        self._reserve_routing(
+        slots = tokens * job.slots
+        self._reserve(
             job,
+            expert_ends=8 * (job.experts + 1),
+            bundles=ctypes.sizeof(jobs.Bundle) * slots,
+            order=8 * slots,
+            sources=8 * slots,
+            sorted_shares=4 * slots,
             private=tile_rows * (jobs.PANEL_BYTES_PER_ROW + 4 * jobs.BUNDLE_TOKENS) + second,
-            encoded=-(-job.columns // jobs.SLAB) * job.slab_stride,
+            encoded=(1 if product.dot else -(-job.columns // jobs.SLAB)) * job.slab_stride,
         )
         encoded = tokens * job.input_slots * job.columns
         # A single tile, such as a small router, is a single task.
         multiplied = encoded if rows <= tile_rows and not ids else math.inf
         return self._steps(job, {"prepare": encoded, "mix" if shares else "project": multiplied}, "products")
 
+    def _arithmetic(self, type_name: str) -> tuple[int, int, int]:
+        quantised = type_name in jobs.QUANTISED_TYPES
+        family = ("quantised" if quantised else "unquantised", type_name)
+        slab_bytes = jobs.QUANTISED_SLAB_BYTES if quantised else jobs.FLOAT_SLAB_BYTES
+        return self.library.address("encode", *family), self.library.address("multiply", *family), slab_bytes
+
     def solo(self, function: int, first_argument: int, second_argument: int) -> Step:
         return self._steps(jobs.SoloJob(function, first_argument, second_argument), {"solo": math.inf}, "solo")[0]
-
-    def count_use(self, ids: Array, experts: int, use: int) -> list[Step]:
-        """Routes without computing, for experts that are left to ggml."""
-        job = ProductJob(
-            ids=ids.data, ids_stride=ids.nb[1], slots=ids.ne[0], tokens=ids.ne[1], experts=experts, use=use
-        )
-        self._reserve_routing(job, private=0)
-        return self._steps(job, {"prepare": job.tokens * job.slots}, "products")
 
     def _rows(self, operation: Norm | Sort) -> list[Step]:
         inputs = operation.inputs
@@ -159,13 +163,6 @@ class Launcher:
             for name, size in sizes.items()
         ]
 
-    def _reserve_routing(self, job: ProductJob, **sizes: int) -> None:
-        slots = job.tokens * job.slots
-        lists = {"order": 8 * slots, "sources": 8 * slots, "sorted_shares": 4 * slots}
-        self._reserve(
-            job, expert_ends=8 * (job.experts + 1), bundles=ctypes.sizeof(jobs.Bundle) * slots, **lists, **sizes
-        )
-
     def _reserve(self, job: ctypes.Structure, private: int, **sizes: int) -> None:
         """Points the job's fields of these names at scratch memory. `private` is the size for each thread."""
         job.threads, job.private_stride = self.threads, _aligned(private)
@@ -174,6 +171,8 @@ class Launcher:
         if needed > len(self._memory):
             # Pages cost nothing until they are touched, so growing ahead is free.
             self._memory = (ctypes.c_char * (2 * needed)).from_buffer(untouched(2 * needed))
+            self._outgrown_bytes = self.scratch_bytes
+        self.scratch_bytes = max(self.scratch_bytes, self._outgrown_bytes + needed)
         address = ctypes.addressof(self._memory)
         for name, size in sizes.items():
             setattr(job, name, address)

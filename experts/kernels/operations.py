@@ -27,10 +27,13 @@ class Matrices(NamedTuple):
     rows: int
     bias: Array | None = None
     first_row: int = 0
+    # The address of a list of where each expert's matrix is, if not in `weights`. 0 in it means "not there yet".
+    table: int = 0
 
     @property
     def address(self) -> int:
-        return self.weights.data + self.first_row * self.weights.nb[1]
+        """With a table, counted from the entry."""
+        return (0 if self.table else self.weights.data) + self.first_row * self.weights.nb[1]
 
     @property
     def bias_address(self) -> int:
@@ -45,6 +48,27 @@ class Gate(NamedTuple):
     up_shift: float = 0.0
 
 
+class Supplier(NamedTuple):
+    """The addresses through which a product deals with whoever fills its tables."""
+
+    # wait(the address of an entry) returns once the entry is filled.
+    wait: int = 0
+    # routed(the job's address) is called once the routing is known, if the integer at `routing_wanted` is not 0.
+    routed: int = 0
+    routing_wanted: int = 0
+    layer: int = 0
+    # A 64-bit count for each expert, of the tokens that it took.
+    use: int = 0
+
+
+class Dot(NamedTuple):
+    """ggml's arithmetic for a type: the addresses of its from_float and vec_dot, and the size of an encoded row."""
+
+    encode: int
+    multiply: int
+    encoded_bytes: int
+
+
 class Product(NamedTuple):
     """See `products`. Inputs are [column, token], or [column, slot, token] beside `ids`, which are [slot, token]."""
 
@@ -55,8 +79,9 @@ class Product(NamedTuple):
     gate: Gate | None = None
     # [1, slot, token]: makes the product a mix.
     shares: Array | None = None
-    # The address of a 64-bit count for each expert.
-    use: int = 0
+    supplier: Supplier = Supplier()
+    # Used in place of our own kernel.
+    dot: Dot | None = None
 
 
 class Attention(NamedTuple):

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from experts.kernels.jobs import BUNDLE_TOKENS, PANEL_BYTES_PER_ROW, Activation, ProductJob
-from experts.kernels.routing import bundle, route
+from experts.kernels.routing import bundle, put_absent_last, route
 from experts.kernels.simd.ops import CACHE_LINE, VECTOR, call_address, fma, load, maximum, prefetch, sigmoid, store
 from experts.kernels.simd.tracing import floats, int64s, jit, record_at, traced
 from experts.kernels.simd.values import Value, where
@@ -58,9 +58,17 @@ def _prepare(_: int, thread: int, threads: int, address: int) -> None:
         source = (
             job.inputs + row // job.input_slots * job.input_token_stride + row % job.input_slots * job.input_slot_stride
         )
-        call_address(job.encode, source, job.columns, job.encoded + row * job.slab_bytes, job.slab_stride)
+        if job.row_by_row:
+            call_address(job.encode, source, job.encoded + row * job.slab_bytes, job.columns)
+        else:
+            call_address(job.encode, source, job.columns, job.encoded + row * job.slab_bytes, job.slab_stride)
     if thread == 0:
         route(job)
+        if job.routed and int64s(job.routing_wanted)[0]:
+            call_address(job.routed, address)
+            # A mix must add its experts in one order, whichever of them are there.
+            if not job.shares:
+                put_absent_last(job)
 
 
 @jit
@@ -69,18 +77,33 @@ def _tiles(job: Any) -> int:
 
 
 @jit
-def _offset(job: Any, bundle_index: int, tile_index: int) -> int:
-    return bundle(job, bundle_index).expert * job.expert_stride + tile_index * TILE_ROWS * job.row_stride
+def _rows_at(job: Any, gates: bool, index: int, tile_index: int) -> int:
+    """Where a tile of a bundle's weights or gates starts, or 0 while they are on their way."""
+    expert, table = bundle(job, index).expert, job.gate_table if gates else job.weight_table
+    matrix = int64s(table)[expert] if table else expert * job.expert_stride
+    if table and not matrix:
+        return 0
+    return matrix + (job.gates if gates else job.weights) + tile_index * TILE_ROWS * job.row_stride
 
 
 @jit
-def _product(job: Any, weights: int, bias: int, index: int, tile_index: int, tile: int, panel: int, ahead: int) -> None:
-    part, row = bundle(job, index), tile_index * TILE_ROWS
-    start, rows = weights + _offset(job, index, tile_index), min(TILE_ROWS, job.rows - row)
-    sources, slab_stride = job.sources + 8 * part.first, job.slab_stride
-    call_address(
-        job.multiply, start, job.row_stride, rows, job.columns, sources, part.count, slab_stride, tile, panel, ahead
-    )
+def _product(job: Any, gates: bool, index: int, tile_index: int, tile: int, panel: int, ahead: int) -> None:
+    part, row, start = bundle(job, index), tile_index * TILE_ROWS, _rows_at(job, gates, index, tile_index)
+    while not start:
+        call_address(job.wait, (job.gate_table if gates else job.weight_table) + 8 * part.expert)
+        start = _rows_at(job, gates, index, tile_index)
+    rows, sources, stride = min(TILE_ROWS, job.rows - row), job.sources + 8 * part.first, job.row_stride
+    if job.row_by_row:
+        for i in range(part.count):
+            for r in range(rows):
+                result, inputs = tile + TILE_BYTES * i + 4 * r, int64s(sources)[i]
+                call_address(job.multiply, job.columns, result, 0, start + r * stride, 0, inputs, 0, 1)
+    else:
+        count, ahead = part.count, ahead if ahead else start
+        call_address(
+            job.multiply, start, stride, rows, job.columns, sources, count, job.slab_stride, tile, panel, ahead
+        )
+    bias = job.gate_bias if gates else job.bias
     if bias:
         for i in range(part.count):
             _add(tile + TILE_BYTES * i, bias + part.expert * job.bias_stride + 4 * row)
@@ -117,19 +140,10 @@ def _project(job: Any, task: int, next_task: int, private: int) -> None:
                 _write(job, int64s(job.order)[place], i, up)
         return
     next_index, next_tile = split(min(next_task, job.bundle_count * tiles - 1), tiles)
-    if job.gates:
-        _product(
-            job,
-            job.gates,
-            job.gate_bias,
-            index,
-            tile_index,
-            gate,
-            private,
-            job.weights + _offset(job, index, tile_index),
-        )
-    ahead = (job.gates if job.gates else job.weights) + _offset(job, next_index, next_tile)
-    _product(job, job.weights, job.bias, index, tile_index, up, private, ahead)
+    gated = job.activation != Activation.NONE
+    if gated:
+        _product(job, True, index, tile_index, gate, private, _rows_at(job, False, index, tile_index))
+    _product(job, False, index, tile_index, up, private, _rows_at(job, gated, next_index, next_tile))
     part = bundle(job, index)
     for i in range(part.count):
         at = TILE_BYTES * i
@@ -158,12 +172,12 @@ def _mix(job: Any, task: int, next_task: int, private: int) -> None:
         part = bundle(job, index)
         for i in range(count):
             if i + 1 < count:
-                ahead = _offset(job, index, first + i + 1)
+                ahead = _rows_at(job, False, index, first + i + 1)
             elif index + 1 < job.bundle_count:
-                ahead = _offset(job, index + 1, first)
+                ahead = _rows_at(job, False, index + 1, first)
             else:
-                ahead = _offset(job, 0, next_task * job.task_tiles)
-            _product(job, job.weights, job.bias, index, first + i, tile, private, job.weights + ahead)
+                ahead = _rows_at(job, False, 0, next_task * job.task_tiles)
+            _product(job, False, index, first + i, tile, private, ahead)
             for place in range(part.count):
                 token, weight = int64s(job.order)[part.first + place], floats(job.sorted_shares)[part.first + place]
                 _add_share(totals + (i * job.tokens + token) * TILE_BYTES, tile + TILE_BYTES * place, weight)

@@ -64,3 +64,17 @@ def _add_bundles(job: Any, index: int, expert: int, start: int, count: int) -> i
         entry.expert, entry.first, entry.count = expert, start, min(size, count)
         index, start, count = index + 1, start + size, count - size
     return index
+
+
+@jit
+def put_absent_last(job: Any) -> None:
+    """Experts that are there are computed while the others arrive. Those keep the order in which they are read."""
+    end = job.bundle_count
+    for index in range(job.bundle_count - 1, -1, -1):
+        absent = bundle(job, index)
+        if not int64s(job.weight_table)[absent.expert]:
+            end -= 1
+            other = bundle(job, end)
+            absent.expert, other.expert = other.expert, absent.expert
+            absent.first, other.first = other.first, absent.first
+            absent.count, other.count = other.count, absent.count

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from edgeserve.engine import isolated
-from edgeserve.engine.records import EngineOptions, Finish, Sampling, Token
+from edgeserve.engine.records import EngineOptions, Finish, MemoryLimit, Sampling, Token
 from edgeserve.engine.supervisor import Engine, EngineFailure
 from edgeserve.errors import UserError
 from tests.support.tiny_models import build
@@ -103,14 +103,54 @@ async def test_a_request_whose_engine_dies_after_every_token_fails_and_does_not_
             await answer(engine, [1], 2000)
 
 
-async def test_requests_fail_while_the_model_is_gone_and_work_once_it_is_back(path):
-    async with running(path) as engine:
-        moved = path.rename(path.with_suffix(".moved"))
-        await kill(engine)
-        with pytest.raises(EngineFailure, match="could not be restarted"):
+def overwrite_the_end(path):
+    with path.open("r+b") as file:
+        file.seek(-4096, os.SEEK_END)
+        file.write(bytes(4096))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: os.truncate(path, 1000), "changed or cut"),
+        (overwrite_the_end, "changed or cut"),
+        (os.unlink, "can no longer be read"),
+    ],
+)
+@pytest.mark.parametrize("killed", [False, True])
+async def test_a_stream_ends_in_an_error_when_its_file_is_damaged(path, damage, message, killed):
+    async with running(path, memory=MemoryLimit(target_bytes=0)) as engine:
+
+        async def strike():
+            if killed:
+                os.kill(engine.pid, signal.SIGKILL)
+            damage(path)
+
+        assert engine.fault is None
+        with pytest.raises(EngineFailure, match=message):
+            await answer(engine, [1], 2000, strike)
+        assert message in engine.fault
+        with pytest.raises(EngineFailure, match=message):
             await answer(engine, [1], 5)
-        moved.rename(path)
-        assert await answer(engine, await engine.tokenise(["ab", 3]), 5)
+
+
+async def test_the_cache_shrinks_within_a_stream_and_grows_back(granite):
+    async def settled(done):
+        while not done((await engine.status()).store):
+            await asyncio.sleep(0.05)
+        return psutil.Process(engine.pid).memory_info().rss
+
+    async with running(granite, context_tokens=1024) as engine:
+        full = await settled(lambda store: not store.ssd_bytes)
+        whole, events = await greedy(engine, [5, 6, 7], 60), []
+        async for event in engine.generate([5, 6, 7], Sampling(0, ignore_eos=True), 60):
+            if not events:
+                engine.limit_memory(MemoryLimit(target_bytes=full - 400_000_000))
+            events.append(event)
+        assert events == whole and (await engine.status()).store.ssd_bytes > 400e6
+        assert psutil.Process(engine.pid).memory_info().rss < full - 400e6
+        engine.limit_memory(MemoryLimit())
+        await settled(lambda store: not store.ssd_bytes)
 
 
 async def test_closing_a_stream_frees_its_place(path):

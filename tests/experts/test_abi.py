@@ -52,14 +52,9 @@ def test_backends_devices_and_buffers():
     function("ggml_backend_free", None, Address)(backend_address)
 
 
-def test_neither_weights_nor_unused_context_take_private_memory(granite):
-    def private_bytes():
-        memory = psutil.Process().memory_info()
-        return memory.rss - memory.shared
-
-    before = private_bytes()
-    with Model(granite) as model, Context(model, EngineOptions(granite)) as context:
-        context.logits([1, 2, 3])
+def test_neither_unused_experts_nor_unused_context_take_memory(granite):
+    before = psutil.Process().memory_info().rss
+    with Model(granite, unread=True) as model, Context(model, EngineOptions(granite)) as context:
         assert context.tokens == 65536
         # The weights are 820 MB, and the cache would be 3.2 GB.
-        assert private_bytes() - before < 400e6
+        assert psutil.Process().memory_info().rss - before < 300e6

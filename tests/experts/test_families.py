@@ -89,11 +89,11 @@ def test_a_q8_0_cache_costs_no_more_accuracy_than_in_llama_cpp(family, batch_tok
     assert np.median(np.abs(ours - reference)) < 1.25 * np.median(np.abs(theirs - reference))
 
 
-def test_experts_of_a_type_without_a_kernel_run_on_ggml_and_are_still_counted(tmp_path, operations):
+def test_experts_of_a_type_without_a_kernel_use_ggmls_arithmetic_and_are_still_counted(tmp_path):
     path = build("mixtral", tmp_path / "model.gguf", "Q4_1")
     ours, report = logits(path, 512)
     assert_agree(ours, logits(path, 512, own_kernels=False)[0])
-    assert not report.own_layers and set(+operations) == {"attention"}
+    assert not report.own_layers
     assert [sum(counts) for counts in report.expert_use.values()] == [4 * len(TOKENS)] * 2
 
 

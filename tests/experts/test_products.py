@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from experts.kernels.jobs import FLOAT_TYPES, QUANTISED_TYPES, Activation
-from experts.kernels.operations import Gate, Matrices, Product
+from experts.kernels.operations import Gate, Matrices, Product, Supplier
 from tests.experts.arrays import Array, launcher, random_weights, run
 
 seeds, thread_counts = st.integers(0, 2**32), st.integers(1, 5)
@@ -113,7 +113,7 @@ def test_a_mix_matches_numpy_counts_use_and_ignores_its_batch(target, routing, t
         rest |= {"ids": Array(ids[part]), "shares": Array(shares[part])}
         return compute(target, threads, (len(ids[part]), rows), Matrices(weights, rows), inputs[part], **rest)
 
-    together = mix(slice(None), threads, use=use.ctypes.data)
+    together = mix(slice(None), threads, supplier=Supplier(use=use.ctypes.data))
     assert_close(together, (through_experts(values, 0, as_rounded(inputs, type_name), ids) * shares).sum(axis=1))
     assert use.tolist() == np.bincount(ids[ids >= 0], minlength=experts).tolist()
     assert np.array_equal(mix(slice(-1, None), 1)[0], together[-1])

@@ -1,0 +1,33 @@
+"""The eviction policy: how likely each expert is to be needed by the next token."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+# An expert's share of recent tokens, averaged over three spans. benchmarks/eviction.py replays real routing on these.
+_HALF_LIVES = np.array([[1.0], [12.0], [256.0]])
+_WEIGHTS = np.array([0.15, 0.5, 0.35])
+# However long, a prompt counts as this many tokens. So it cannot wipe out what generation has shown.
+_LONGEST_BATCH = 16
+# Keeps an unused expert's averages clear of subnormal numbers, which are slow.
+_FLOOR = 1e-12
+
+
+class Heat:
+    """Experts are numbered through all layers."""
+
+    def __init__(self, experts: int) -> None:
+        self._averages = np.full((len(_HALF_LIVES), experts), _FLOOR)
+        self.scores = np.full(experts, _FLOOR)
+
+    @property
+    def lasting(self) -> NDArray[np.float64]:
+        return self._averages[-1]
+
+    def recall(self, lasting: NDArray[np.floating]) -> None:
+        self._averages[:] = self.scores[:] = lasting
+
+    def note(self, layer: slice, counts: NDArray[np.int64], tokens: float) -> None:
+        """`counts` says how many of that many tokens took each of the layer's experts."""
+        averages = self._averages[:, layer]
+        averages += (counts / tokens + _FLOOR - averages) * (1 - 0.5 ** (min(tokens, _LONGEST_BATCH) / _HALF_LIVES))
+        self.scores[layer] = _WEIGHTS @ averages

@@ -1,0 +1,172 @@
+"""Supplies the kernels with experts. They call in here as each layer's routing becomes known."""
+
+import ctypes
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from operator import ne
+
+import numpy as np
+
+from experts.kernels.jobs import DECODE_TOKENS, ProductJob
+from experts.kernels.operations import Supplier
+from experts.pages import untouched
+from experts.store.cache import ExpertCache, Keys, Layer
+from experts.store.files import StoreFault
+from experts.store.lookahead import Router, TrackRecord
+from experts.store.reader import Reader
+
+# A request that arrives during a fill waits for no more than this to be read.
+_FILL_BYTES = 32 << 20
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64)
+
+
+@dataclass
+class Misses:
+    count: int = 0
+    bytes: int = 0
+
+
+class Supply:
+    """`room` says how many bytes the cache may have. It is asked between layers, after `review` was called."""
+
+    def __init__(
+        self, layers: Mapping[int, Layer], routers: Mapping[int, Router], reader: Reader, room: Callable[[], int]
+    ) -> None:
+        self.layers, self._routers, self._reader, self._room = layers, routers, reader, room
+        self.cache = ExpertCache(list(layers.values()), reader)
+        self._following = dict(zip(layers, list(layers)[1:], strict=False))
+        # By key: how many tokens each expert has taken, which the kernels count, and how many of those `heat` knows.
+        self.use = np.zeros_like(self.cache.expert_bytes)
+        self._noted = self.use.copy()
+        self._tokens: dict[int, int] = {}
+        self._slots = 1
+        self._predicted: list[int] = []
+        self._read_ahead: set[int] = set()
+        self.predictions, self.misses = TrackRecord(), Misses()
+        # While every expert is there and nothing is to be reviewed, the kernels do not call.
+        self._wanted = ctypes.c_int64(1)
+        self._whole, self._review_due = False, True
+        self._fault: Exception | None = None
+        # After a fault, kernels finish on these zeros. Their result is thrown away.
+        self._blank = np.frombuffer(untouched(int(self.cache.expert_bytes.max(initial=1))), np.uint8)
+        self._callbacks = [_Callback(self._guarded(function)) for function in (self._routed, self._await)]
+
+    def begin_graph(self) -> None:
+        self._tokens.clear()
+        self.review()
+
+    def supplier(self, number: int, tokens: int) -> Supplier:
+        """For each of a layer's products in turn. The first of them counts the use, and has the experts fetched."""
+        first, self._tokens[number] = number not in self._tokens, tokens
+        routed, wait = (ctypes.cast(callback, ctypes.c_void_p).value or 0 for callback in self._callbacks)
+        use = self.use[self.layers[number].keys].ctypes.data
+        return Supplier(wait, routed, ctypes.addressof(self._wanted), number, use) if first else Supplier(wait)
+
+    def review(self) -> None:
+        """Any thread may call this, when `room` would have a new answer."""
+        self._review_due = True
+        self._wanted.value = 1
+
+    def check(self) -> None:
+        """Raises if what was computed since the last check cannot be trusted."""
+        if fault := self._reader.fault or self._fault:
+            raise fault
+
+    def fit(self) -> None:
+        """Makes the review that is due, if any. Only between batches, or from a callback."""
+        if not self._review_due:
+            return
+        self._review_due = False
+        if self._whole:
+            self.catch_up()
+        self.cache.resize(self._room())
+        self._see_if_whole()
+
+    def fill(self) -> bool:
+        """Between batches: reads some experts into free room. False once there is no more to read."""
+        if more := self.cache.fill(_FILL_BYTES):
+            self._reader.wait()
+        self.check()
+        self._see_if_whole()
+        return more
+
+    def catch_up(self) -> None:
+        for layer in self.layers.values():
+            self._note_use(layer)
+
+    def _see_if_whole(self) -> None:
+        self._whole = bool(self.cache.present().all())
+        self._wanted.value = not self._whole
+        if self._review_due:
+            self._wanted.value = 1
+
+    def _note_use(self, layer: Layer) -> None:
+        counts = self.use[layer.keys] - self._noted[layer.keys]
+        if total := int(counts.sum()):
+            self._noted[layer.keys] += counts
+            self.cache.heat.note(layer.keys, counts, total / self._slots)
+
+    def _guarded(self, function: Callable[[int], None]) -> Callable[[int], None]:
+        def guarded(argument: int) -> None:
+            # ctypes would swallow an exception.
+            try:
+                function(argument)
+            except Exception as error:
+                self._fault = self._fault or error
+
+        return guarded
+
+    def _routed(self, job_address: int) -> None:
+        job = ProductJob.from_address(job_address)
+        layer, self._slots = self.layers[job.layer], job.slots
+        self._note_use(layer)
+        self.fit()
+        if self._whole:
+            return
+        ends = (ctypes.c_int64 * layer.experts).from_address(job.expert_ends)[:]
+        needed = np.flatnonzero(list(map(ne, ends, [0, *ends]))) + layer.first_key
+        self._count_misses(needed, self.cache.need(layer, needed))
+        if (following := self._following.get(job.layer)) is None or not self._look_ahead(job, following, needed):
+            self.cache.fill(_FILL_BYTES)
+        if following is None:
+            self._see_if_whole()
+
+    def _count_misses(self, needed: Keys, missing: list[int]) -> None:
+        wanted = set(needed.tolist())
+        missed = list(self._read_ahead.intersection(wanted).union(missing))
+        self.misses.count += len(missed)
+        self.misses.bytes += int(self.cache.expert_bytes[missed].sum())
+        self.predictions.score(len(wanted.intersection(self._predicted)), len(self._predicted))
+        self._predicted, self._read_ahead = [], set()
+
+    def _look_ahead(self, job: ProductJob, number: int, spared: Keys) -> bool:
+        layer, tokens = self.layers[number], self._tokens.get(number, 0)
+        if tokens * job.slots >= 2 * layer.experts:
+            # So many tokens will need nearly every expert.
+            keys = np.argsort(-self.cache.heat.scores[layer.keys], kind="stable") + layer.first_key
+        elif job.tokens <= DECODE_TOKENS and tokens and (router := self._routers.get(number)):
+            keys = router.choose(_inputs(job), math.ceil(job.slots * SURE)) + layer.first_key
+            self._predicted = keys[layer.addresses[-1, keys - layer.first_key] == 0].tolist()
+            if not (self._predicted and self.predictions.pays):
+                return False
+        else:
+            return False
+        self._read_ahead = set(self.cache.guess(layer, keys, spared))
+        return bool(self._read_ahead)
+
+    def _await(self, entry_address: int) -> None:
+        """Sleeps, which leaves a core to the threads that read."""
+        entry = ctypes.c_int64.from_address(entry_address)
+        self._reader.wait(lambda: entry.value)
+        if not entry.value:
+            self._fault = self._fault or StoreFault("An expert was not read: see engine.log.")
+            entry.value = self._blank.ctypes.data
+
+
+SURE = 1
+
+
+def _inputs(job: ProductJob) -> np.typing.NDArray[np.float32]:
+    memory = (ctypes.c_char * ((job.tokens - 1) * job.input_token_stride + 4 * job.columns)).from_address(job.inputs)
+    return np.ndarray((job.tokens, job.columns), np.float32, memory, strides=(job.input_token_stride, 4))
