@@ -12,21 +12,18 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from benchmarks import limits, servers
+from benchmarks import limits, placement, servers
+from benchmarks.wide import granite
 from edgeserve.cli.bench_measure import Plan, measure
 from edgeserve.engine.threads import default_threads
 from edgeserve.home import home
-from edgeserve.models.library import obtain
 from tests.support import tiny_models
 
 GENERATED_TOKENS = 128
 SETTINGS = ("-fa on", "-fa on --no-repack", "-fa off", "-fa off --no-repack")
-
-
-def _granite() -> Path:
-    return obtain("granite-1b").path
 
 
 def _generated(family: str, quant: str, **shape: int) -> Callable[[], Path]:
@@ -59,10 +56,10 @@ class Case:
 
 
 CASES = {
-    "short": Case(_granite, [0, 512], runs=9, settings=SETTINGS),
-    "long": Case(_granite, [8192]),
-    "clients": Case(_granite, [2048], runs=1, clients=4),
-    "avx2": Case(_granite, [512, 8192], runs=1, variant="avx2"),
+    "short": Case(granite, [0, 512], runs=9, settings=SETTINGS),
+    "long": Case(granite, [8192]),
+    "clients": Case(granite, [2048], runs=1, clients=4),
+    "avx2": Case(granite, [512, 8192], runs=1, variant="avx2"),
     "qwen3": Case(_qwen3, [512, 8192], runs=1),
     "gpt-oss": Case(_gpt_oss, [512, 8192], runs=1),
 }
@@ -111,7 +108,7 @@ def _print_row(case: Case, label: str, result: dict, speed: str, limit: float) -
 
 
 def start_up() -> None:
-    setup = servers.Setup(_granite(), default_threads(), context=0)
+    setup = servers.Setup(granite(), default_threads(), context=0)
     answers, helps = [], []
     for _ in range(6):
         with servers.ours(setup) as server:
@@ -125,11 +122,11 @@ def start_up() -> None:
 
 
 def main(names: Sequence[str]) -> None:
-    known = ["start", *CASES]
+    known = {"start": start_up} | {name: partial(compare, name, case) for name, case in CASES.items()} | placement.CASES
     if set(names) - set(known):
         sys.exit(f"The cases are: {', '.join(known)}.")
     for name in names or known:
-        start_up() if name == "start" else compare(name, CASES[name])
+        known[name]()
 
 
 if __name__ == "__main__":

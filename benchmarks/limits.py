@@ -2,9 +2,7 @@
 
 import json
 import sys
-import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import reduce
 from pathlib import Path
@@ -13,6 +11,7 @@ import gguf
 import numba
 import numpy as np
 
+from edgeserve.placement.profile.rounds import round_seconds
 from experts.kernels.simd.isa import ByteDot
 from experts.kernels.simd.ops import LANES, VECTOR, filled, keep_order, load, prefetch, store
 from experts.kernels.simd.tracing import traced
@@ -20,23 +19,15 @@ from experts.kernels.simd.values import I32, Value
 from experts.pages import untouched
 
 _BYTES_PER_THREAD = 512 << 20
-_CHAINS, _STEPS, _ROUNDS = 12 if LANES == 16 else 8, 8, 2_000_000
+_CHAINS, _STEPS, _ROUNDS = 12 if LANES == 16 else 8, 8, 1_000_000
+# A limit is the best of all rounds. On shared cores, a few rounds may all be slowed by a third or more.
+_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class Hardware:
     bytes_per_s: float
     byte_products_per_s: float
-
-
-def _best_seconds(work: Callable[[int], None], addresses: Sequence[int]) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        list(pool.map(work, addresses))
-        return time.perf_counter() - start
-
-    with ThreadPoolExecutor(len(addresses)) as pool:
-        return min(once() for _ in range(7))
 
 
 def _loop(advance: Callable[[list[Value], Value], list[Value]], rounds: int, stride: int) -> Callable[[int], None]:
@@ -75,8 +66,9 @@ def hardware(threads: int) -> Hardware:
     memory[:] = 5
     addresses = [memory.ctypes.data + thread * _BYTES_PER_THREAD for thread in range(threads)]
     stride, products = _CHAINS * VECTOR, threads * _ROUNDS * _STEPS * _CHAINS * VECTOR
-    reading = _best_seconds(_loop(_read, _BYTES_PER_THREAD // stride, stride), addresses)
-    return Hardware(memory.nbytes / reading, products / _best_seconds(_loop(_multiply, _ROUNDS, 0), addresses))
+    reading = min(round_seconds(_loop(_read, _BYTES_PER_THREAD // stride, stride), addresses, _SECONDS))
+    multiplying = min(round_seconds(_loop(_multiply, _ROUNDS, 0), addresses, _SECONDS))
+    return Hardware(memory.nbytes / reading, products / multiplying)
 
 
 class Workload:

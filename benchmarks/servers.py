@@ -33,11 +33,18 @@ class Setup:
 class Server:
     url: str
     process: psutil.Process
-    # From the start of the command to the end of its first answer.
+    # From the start of the command: until /health says so, and to the end of its first answer.
+    seconds_to_ready: float
     seconds_to_answer: float
 
     def resident_bytes(self) -> int:
         return sum(member.memory_info().rss for member in [self.process, *self.process.children(recursive=True)])
+
+
+def _is_ready(client: httpx.Client, url: str) -> bool:
+    with suppress(httpx.TransportError):
+        return client.get(f"{url}/health").is_success
+    return False
 
 
 @contextmanager
@@ -49,30 +56,29 @@ def _running(command: Sequence[object], environment: dict[str, str]) -> Iterator
         start, arguments = time.perf_counter(), [*map(str, command), "--port", str(port)]
         with subprocess.Popen(arguments, env=os.environ | environment, stdout=log, stderr=log) as process:
             try:
-                while process.poll() is None:
-                    with suppress(httpx.TransportError):
-                        if client.post(f"{url}/v1/chat/completions", json=question).is_success:
-                            answered = time.perf_counter()
-                            break
+                while not _is_ready(client, url):
+                    if process.poll() is not None:
+                        log.seek(0)
+                        sys.exit(f"{command[0]} did not start:\n{log.read()[-2000:]}")
                     time.sleep(0.02)
-                else:
-                    log.seek(0)
-                    sys.exit(f"{command[0]} did not start:\n{log.read()[-2000:]}")
-                yield Server(url, psutil.Process(process.pid), answered - start)
+                ready = time.perf_counter()
+                if (answer := client.post(f"{url}/v1/chat/completions", json=question)).is_error:
+                    sys.exit(f"{command[0]} did not answer: {answer.text}")
+                yield Server(url, psutil.Process(process.pid), ready - start, time.perf_counter() - start)
             finally:
                 process.terminate()
 
 
 @contextmanager
-def ours(setup: Setup) -> Iterator[Server]:
-    """With its default settings, in a home of its own."""
+def ours(setup: Setup, flags: Sequence[object] = (), kernel_cache: Path | None = None) -> Iterator[Server]:
+    """In a home of its own. The kernel cache also holds its profile of the machine."""
     with tempfile.TemporaryDirectory() as own_home:
-        environment = {"EDGESERVE_HOME": own_home, "EDGESERVE_KERNEL_CACHE": str(home() / "kernels")}
+        environment = {"EDGESERVE_HOME": own_home, "EDGESERVE_KERNEL_CACHE": str(kernel_cache or home() / "kernels")}
         if setup.variant != "native":
             # What stays on ggml's kernels must be held to the same instruction set as our own.
             libraries = str(llama_server(setup.variant).parent)
             environment |= {"EDGESERVE_INSTRUCTION_SET": setup.variant, "LLAMA_CPP_LIB_PATH": libraries}
-        with _running([EDGESERVE, "up", setup.model, "--threads", setup.threads], environment) as server:
+        with _running([EDGESERVE, "up", setup.model, "--threads", setup.threads, *flags], environment) as server:
             yield server
 
 
