@@ -12,27 +12,39 @@ from edgeserve.models.specs import Repository
 
 def fetch_gguf(wanted: Repository) -> tuple[Path, str]:
     """The GGUF file, and the tag that names it."""
-    folder = caches.checkpoint_of(wanted.id)
-    if not folder or (wanted.tag or "").lower().endswith(".gguf"):
+    if not (folder := checkpoint_here(wanted)):
         listing = hub.listing(wanted.id)
-        offered = variants.variants_in(listing.files)
-        chosen = variants.select(offered, wanted.tag)
-        if chosen or (offered and not checkpoints.parts(listing.files)):
-            variant = variants.only(chosen, offered, wanted.id, wanted.tag)
-            return _download_variant(listing, variant), variants.tag_of(variant, offered)
-        if not checkpoints.parts(listing.files):
-            raise UserError(f"{wanted.id} holds no GGUF model or safetensors checkpoint: choose another repository.")
+        if variant := choose_variant(listing, wanted.tag):
+            target = store.folder_for(store.downloads(), wanted.id)
+            download.download(wanted.id, shards_of(listing, variant), target)
+            return target / variant.file, variants.tag_of(variant, variants.variants_in(listing.files))
         folder = download_checkpoint(listing, variants.conversion_quant(wanted.tag))
     quant = variants.conversion_quant(wanted.tag)
     return _convert(folder, store.folder_for(store.conversions(), wanted.id), quant), quant
 
 
-def _download_variant(listing: hub.Listing, variant: variants.Variant) -> Path:
+def checkpoint_here(wanted: Repository) -> Path | None:
+    """One that can be converted without asking the hub."""
+    return None if (wanted.tag or "").lower().endswith(".gguf") else caches.checkpoint_of(wanted.id)
+
+
+def choose_variant(listing: hub.Listing, tag: str | None) -> variants.Variant | None:
+    """None means the repository's checkpoint."""
+    offered = variants.variants_in(listing.files)
+    chosen = variants.select(offered, tag)
+    if chosen or (offered and not checkpoints.parts(listing.files)):
+        return variants.only(chosen, offered, listing.repository, tag)
+    if not checkpoints.parts(listing.files):
+        raise UserError(
+            f"{listing.repository} holds no GGUF model or safetensors checkpoint: choose another repository."
+        )
+    return None
+
+
+def shards_of(listing: hub.Listing, variant: variants.Variant) -> list[hub.RemoteFile]:
     if absent := [shard for shard in variant.shards if shard not in listing.files]:
         raise UserError(f"The shard {absent[0]} is missing from {listing.repository}: choose another quantisation.")
-    folder = store.folder_for(store.downloads(), listing.repository)
-    download.download(listing.repository, [listing.files[shard] for shard in variant.shards], folder)
-    return folder / variant.file
+    return [listing.files[shard] for shard in variant.shards]
 
 
 def download_checkpoint(listing: hub.Listing, quant: str | None) -> Path:

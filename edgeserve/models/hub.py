@@ -65,6 +65,18 @@ def stream(file: RemoteFile, headers: Mapping[str, str]) -> Iterator[httpx.Respo
         yield response
 
 
+def read_range(repository: str, file: RemoteFile, start: int, end: int) -> bytes:
+    data = bytearray()
+    with explained(repository), stream(file, {"Range": f"bytes={start}-{end - 1}"}) as response:
+        # A server may ignore the range, and send the file from its start.
+        skipped = 0 if response.status_code == httpx.codes.PARTIAL_CONTENT else start
+        for piece in response.iter_bytes():
+            data += piece
+            if len(data) >= skipped + end - start:
+                return bytes(data[skipped : skipped + end - start])
+        raise httpx.ReadError("the answer was cut short")
+
+
 def read_config(repository: str, file: RemoteFile) -> dict[str, Any]:
     config = None
     if file.size <= MAX_CONFIG_BYTES:

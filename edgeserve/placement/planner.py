@@ -20,17 +20,20 @@ TIE = 0.05
 
 
 class DoesNotFit(UserError):
+    """`fitting_context` is a shorter one than was asked for."""
+
     def __init__(self, lacking_bytes: int, context_tokens: int, fitting_context: int | None) -> None:
         self.lacking_bytes = lacking_bytes
         lacking = describe_bytes(lacking_bytes, round_up=True)
-        self.cause = (
-            f"With {context_tokens:,} tokens of context, this model needs {lacking} more memory than it may use"
-        )
-        self.ways_out = ["free that much or raise --memory"]
-        if fitting_context:
-            self.ways_out.append(f"set --context to {fitting_context} or less")
-        smaller = [] if fitting_context else ["ask `edgeserve plan MODEL` for a quantisation that fits"]
-        super().__init__(f"{self.cause}: {', or '.join(self.ways_out + smaller)}.")
+        self._cause = f"This model does not fit in memory by {lacking}, with {context_tokens:,} tokens of context"
+        self._ways_out = [f"set --context to {fitting_context} or less"] if fitting_context else []
+        self._ways_out.append("free more memory or raise --memory")
+        other = "" if fitting_context else "ask `edgeserve plan MODEL` which quantisation fits"
+        super().__init__(self.wording(other))
+
+    def wording(self, way_out: str = "", remark: str = "") -> str:
+        cause = ", ".join(filter(None, (self._cause, remark)))
+        return f"{cause}: {', or '.join(filter(None, (*self._ways_out, way_out)))}."
 
 
 @dataclass(frozen=True)

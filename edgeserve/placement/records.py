@@ -1,6 +1,6 @@
 """What a plan is made from (a model's shape, measured nodes, the user's wishes), and the plan itself."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from edgeserve.engine.records import KvType, Reading
@@ -126,6 +126,9 @@ class Node:
     corrections: Corrections = Corrections()
     gpus: tuple[Device, ...] = ()
     links: tuple[Link, ...] = ()
+
+    def with_memory(self, memory_bytes: int) -> "Node":
+        return replace(self, cpu=replace(self.cpu, memory_bytes=memory_bytes))
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,23 @@ def plan_weights(config: Config, tensors: Mapping[str, LocalTensor]) -> list[Wei
     return weights
 
 
+def planned_shapes(config: Config) -> Iterator[tuple[str, Shape]]:
+    """The GGUF tensors of a checkpoint that agrees with its config."""
+    names = gguf.get_tensor_name_map(config.family.architecture, config.num_hidden_layers)
+    yield from ((f"{names.get_name(name)}.weight", shape) for name, shape, _ in _trunk(config))
+    if not (config.tie_word_embeddings and config.family.can_tie_output):
+        yield "output.weight", (config.vocab_size, config.hidden_size)
+    for layer in range(config.num_hidden_layers):
+        yield f"blk.{layer}.ffn_gate_inp.weight", (config.num_experts, config.hidden_size)
+        for part, matrix in _expert_matrices(config):
+            yield f"blk.{layer}.ffn_{part}_exps.weight", (config.num_experts, *matrix)
+
+
+def _expert_matrices(config: Config) -> list[tuple[str, Shape]]:
+    width, inner = config.hidden_size, config.expert_width
+    return [("gate", (inner, width)), ("up", (inner, width)), ("down", (width, inner))]
+
+
 def _trunk(config: Config) -> Iterator[tuple[str, Shape, int | None]]:
     width, family = config.hidden_size, config.family
     yield "model.embed_tokens", (config.vocab_size, width), None
@@ -133,7 +150,7 @@ def _expert_block(config: Config, stock: _Stock, layer: int) -> Iterator[Weight]
 
     experts, width, inner = config.num_experts, config.hidden_size, config.expert_width
     yield Weight(f"blk.{layer}.ffn_gate_inp.weight", (experts, width), [stock.take((experts, width), *named(*ROUTERS))])
-    for part, matrix in (("gate", (inner, width)), ("up", (inner, width)), ("down", (width, inner))):
+    for part, matrix in _expert_matrices(config):
         name, shape = f"blk.{layer}.ffn_{part}_exps.weight", (experts, *matrix)
         if not stock.has(*named(*ALL_GATES_AND_UPS)):
             each = [

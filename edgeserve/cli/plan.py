@@ -1,0 +1,42 @@
+"""The command `plan`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from edgeserve.cli.terminal import printable
+
+
+def _option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help, show_default=False)
+
+
+def plan(
+    model: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="A catalog name, org/repo[:quant], a GGUF file or a folder.")
+    ] = None,
+    memory: Annotated[str | None, _option("SIZE", "As for `up`. Default: what is available now.")] = None,
+    context: Annotated[str | None, _option("TOKENS", "As for `up`. Default: as much as fits, up to 64k.")] = None,
+    kv_type: Annotated[str | None, _option("f16|q8_0", "As for `up`.")] = None,
+    threads: Annotated[str | None, _option("N", "As for `up`.")] = None,
+    parallel: Annotated[str | None, _option("N", "As for `up`.")] = None,
+    assume: Annotated[
+        list[str] | None, _option("gpu=SIZE,ram=SIZE", "Plan for hardware that this machine does not have.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show where a model would go and how fast it would run, without downloading it.
+
+    Like `up`, it also reads EDGESERVE_<OPTION> and config.toml.
+    """
+    from edgeserve.cli.plan_report import plan_report
+    from edgeserve.cli.plan_text import describe_plan
+    from edgeserve.placement.assume import parse_assumptions
+    from edgeserve.settings import load_settings
+
+    settings = load_settings(
+        model=model, memory=memory, context=context, kv_type=kv_type, threads=threads, parallel=parallel
+    )
+    report = plan_report(settings, parse_assumptions(assume or []))
+    print(json.dumps(report, indent=2) if as_json else printable(describe_plan(report)))

@@ -1,0 +1,46 @@
+"""For a model that does not fit: which of its quantisations would."""
+
+from bisect import bisect_left
+
+from edgeserve.errors import UserError
+from edgeserve.models.outline import Build, Outline
+from edgeserve.placement.planner import DoesNotFit, make_plan
+from edgeserve.placement.records import Node, Wishes
+from edgeserve.placement.shape import shape_of
+from edgeserve.sizes import describe_bytes
+
+
+def advise(refusal: DoesNotFit, model: Outline, node: Node, wishes: Wishes) -> str:
+    """The refusal in other words, with the largest build that fits."""
+    smaller = [build for build in model.builds() if build.size_bytes < model.header.whole_bytes]
+    smaller.sort(key=lambda build: build.size_bytes, reverse=True)
+    # Each look may download a header, so this takes as few as it can.
+    while smaller:
+        try:
+            first = bisect_left(smaller, True, key=lambda build: _fits(build, node, wishes))
+        except _Unreadable as unreadable:
+            smaller.remove(unreadable.build)
+            continue
+        if first == len(smaller):
+            return refusal.wording(remark="and no smaller quantisation fits either")
+        build = smaller[first]
+        size = describe_bytes(build.size_bytes)
+        if build.offered:
+            return refusal.wording(f"use the quantisation {build.name} ({size}), which fits")
+        return refusal.wording(f"look for its {build.name} quantisation (about {size}), which should fit")
+    return refusal.wording(remark="and no smaller quantisation of it is known")
+
+
+class _Unreadable(Exception):
+    def __init__(self, build: Build) -> None:
+        self.build = build
+
+
+def _fits(build: Build, node: Node, wishes: Wishes) -> bool:
+    try:
+        make_plan(shape_of(build.read_header()), [node], wishes)
+    except DoesNotFit:
+        return False
+    except UserError:
+        raise _Unreadable(build) from None
+    return True
