@@ -2,6 +2,7 @@
 
 import difflib
 import ipaddress
+import math
 import re
 import tomllib
 from pathlib import Path
@@ -13,6 +14,10 @@ from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, Pydant
 from edgeserve.engine.records import KvType
 from edgeserve.errors import UserError
 from edgeserve.home import home
+from edgeserve.sizes import memory_bound
+
+SECONDS_IN = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hr": 3600, "hour": 3600}
+SECONDS_IN |= {"d": 86400, "day": 86400}
 
 
 def token_count(text: str) -> int:
@@ -21,6 +26,20 @@ def token_count(text: str) -> int:
     if not match:
         raise ValueError("give a whole number of tokens, such as 4096 or 32k")
     return int(match[1]) * {"": 1, "k": 2**10, "m": 2**20}[match[2]]
+
+
+def duration_seconds(text: str) -> float:
+    """Reads 90s, `30 minutes` or 1h30m. `never` is infinite."""
+    if (spelt := text.strip().lower()) == "never":
+        return math.inf
+    part = rf"([0-9]{{1,15}}(?:\.[0-9]{{1,20}})?)\s*({'|'.join(sorted(SECONDS_IN, key=len, reverse=True))})"
+    # Not `ms`, which would otherwise pass as the plural of `m`.
+    if not re.fullmatch(rf"(?:{part}(?:(?<=[a-z]{{2}})s)?\s*)+", spelt):
+        raise ValueError("give a time with its unit, such as 90s, 30m or 2h, or never")
+    seconds = sum(float(count) * SECONDS_IN[unit] for count, unit in re.findall(part, spelt))
+    if seconds < 1:
+        raise ValueError("give at least 1s, or never")
+    return seconds
 
 
 def is_loopback(host: str) -> bool:
@@ -46,6 +65,9 @@ class Settings(BaseSettings):
     port: int = Field(11500, ge=0, le=65535)
     host: str = "127.0.0.1"
     context: int | None = Field(None, ge=16, le=2**24)
+    # In bytes, and in seconds.
+    memory: int | None = None
+    unload_after: float = 30 * 60.0
     threads: int | None = Field(None, ge=1, le=512)
     kv_type: KvType = "f16"
     parallel: int = Field(8, ge=1, le=64)
@@ -65,6 +87,16 @@ class Settings(BaseSettings):
     @classmethod
     def _with_suffix(cls, context: object) -> object:
         return token_count(context) if isinstance(context, str) else context
+
+    @field_validator("memory", mode="plain")
+    @classmethod
+    def _as_size(cls, memory: object) -> int | None:
+        return None if memory is None else memory_bound(str(memory))
+
+    @field_validator("unload_after", mode="plain")
+    @classmethod
+    def _as_time(cls, time: object) -> float:
+        return time if isinstance(time, float) else duration_seconds(str(time))
 
     @field_validator("kv_type", mode="before")
     @classmethod
@@ -90,6 +122,9 @@ class Settings(BaseSettings):
 
     def as_environment(self) -> dict[str, str]:
         values = self.model_dump(exclude_none=True) | {"allow_origin": ",".join(self.allow_origin)}
+        # Spelt out even when unset, or config.toml would win over `--memory auto`.
+        values["memory"] = "auto" if self.memory is None else f"{self.memory}B"
+        values["unload_after"] = "never" if self.unload_after == math.inf else f"{self.unload_after:f}s"
         return {f"EDGESERVE_{name.upper()}": str(value) for name, value in values.items()}
 
     def read_template(self) -> str | None:

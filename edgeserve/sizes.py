@@ -18,6 +18,15 @@ def byte_count(text: str) -> int:
     return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
+def memory_bound(text: str) -> int | None:
+    """A size, or None for `auto`."""
+    if text.strip().lower() == "auto":
+        return None
+    if not 0 < (size := byte_count(text)) < 2**60:
+        raise ValueError("give a size that a machine could have, such as 8GB, or auto for no bound")
+    return size
+
+
 def describe_bytes(count: float, round_up: bool = False) -> str:
     """With `round_up`, a figure that is enough when it is typed back."""
     size = int(count)

@@ -9,18 +9,19 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 
-from edgeserve.api import openai_answer, status
+from edgeserve.api import control, openai_answer, status
 from edgeserve.api.errors import error_response
 from edgeserve.api.guards import LocalOnly, WhileConnected
-from edgeserve.api.naming import check_name
 from edgeserve.api.openai_request import ChatBody
-from edgeserve.api.wire import EventStream, parse
+from edgeserve.api.wire import EventStream, Holding, parse
 from edgeserve.chat.records import Refusal
-from edgeserve.chat.slot import Loaded, ModelSlot
+from edgeserve.chat.service import Chat
+from edgeserve.daemon.front import Front
 from edgeserve.engine.supervisor import EngineFailure
+from edgeserve.models.library import LocalModel
 
 
-def create_app(slot: ModelSlot, origins: Collection[str]) -> FastAPI:
+def create_app(front: Front, origins: Collection[str], token: str) -> FastAPI:
     app = FastAPI(
         openapi_url=None,
         middleware=[
@@ -32,40 +33,42 @@ def create_app(slot: ModelSlot, origins: Collection[str]) -> FastAPI:
     )
     started = int(time.time())
 
-    def listing(loaded: Loaded) -> dict[str, Any]:
-        entry = {"id": loaded.model.name, "object": "model", "created": started, "owned_by": "edgeserve"}
-        return entry | {"context_length": loaded.engine.facts.context_tokens}
+    def listing(model: LocalModel) -> dict[str, Any]:
+        entry = {"id": model.name, "object": "model", "created": started, "owned_by": "edgeserve"}
+        loaded = any(tenant.model.path == model.path for tenant in front.host.loaded())
+        return entry | {"context_length": front.context_tokens(model), "loaded": loaded}
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        return JSONResponse({"server": "edgeserve", "status": slot.state}, 200 if slot.state == "ready" else 503)
+        return JSONResponse({"server": "edgeserve", "status": front.state}, 200 if front.state == "ready" else 503)
 
     @app.get("/edgeserve/status")
     async def daemon_status() -> Response:
-        return JSONResponse(await status.report(slot))
+        return JSONResponse(await status.report(front))
 
     @app.get("/v1/models")
     async def models() -> Response:
-        loaded = await slot.get() if slot.state == "loading" else slot.loaded
-        return JSONResponse({"object": "list", "data": [listing(loaded)] if loaded else []})
+        return JSONResponse({"object": "list", "data": [listing(model) for model in await front.offered()]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        loaded = await slot.get()
-        check_name(name, loaded.model)
-        return JSONResponse(listing(loaded))
+        return JSONResponse(listing(await front.resolve(name)))
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
         body = parse(await http.body(), ChatBody)
         request = body.translate()
-        loaded = await slot.get()
-        check_name(body.model, loaded.model)
-        events = await loaded.chat.start(request)
-        if body.stream:
-            return EventStream(openai_answer.chunks(events, loaded.model.name, body.stream_options.include_usage))
-        return JSONResponse(await openai_answer.whole(events, loaded.model.name))
+        model = await front.resolve(body.model)
 
+        async def answer(chat: Chat) -> Response:
+            events = await chat.start(request)
+            if body.stream:
+                return EventStream(openai_answer.chunks(events, model.name, body.stream_options.include_usage))
+            return JSONResponse(await openai_answer.whole(events, model.name))
+
+        return Holding(front.chat(model), answer)
+
+    app.include_router(control.routes(front.host, token))
     return app
 
 

@@ -9,11 +9,13 @@ from edgeserve.engine.supervisor import EngineFailure
 
 # Every other refusal is a 400.
 STATUS_OF_CODE = {
+    "invalid_token": 401,
     "host_not_allowed": 403,
     "origin_not_allowed": 403,
     "model_not_found": 404,
     "unknown_url": 404,
     "method_not_allowed": 405,
+    "memory_too_small": 409,
     "request_too_large": 413,
     "model_not_loaded": 503,
     "engine_failure": 503,
@@ -29,4 +31,4 @@ def describe(error: Refusal | EngineFailure) -> tuple[int, dict[str, Any]]:
 
 def error_response(error: Refusal | EngineFailure) -> JSONResponse:
     status, body = describe(error)
-    return JSONResponse(body, status)
+    return JSONResponse(body, status, {"www-authenticate": "Bearer"} if status == 401 else None)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import uvicorn
 
 from edgeserve.api.app import create_app
-from edgeserve.chat.slot import ModelSlot
+from edgeserve.daemon.front import Front
 
 SECONDS_TO_FINISH = 1
 
@@ -15,9 +15,9 @@ SECONDS_TO_FINISH = 1
 class HttpServer:
     """Starts and stops uvicorn directly: its own main loop takes over the signals, and wakes ten times a second."""
 
-    def __init__(self, slot: ModelSlot, origins: Collection[str]) -> None:
+    def __init__(self, front: Front, origins: Collection[str], token: str) -> None:
         config = uvicorn.Config(
-            create_app(slot, origins),
+            create_app(front, origins, token),
             lifespan="off",
             ws="none",
             proxy_headers=False,

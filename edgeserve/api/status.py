@@ -1,38 +1,85 @@
 """The body of /edgeserve/status."""
 
+import asyncio
 import os
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-from edgeserve.chat.slot import ModelSlot
+from edgeserve.daemon.account import Account
+from edgeserve.daemon.front import Front
+from edgeserve.daemon.tenant import Tenant
+from edgeserve.engine.records import EngineStatus, KernelReport, Work
+from edgeserve.placement.records import Plan
+
+NO_MODEL = dict.fromkeys(("model", "context_tokens", "engine", "experts", "kernels", "plan", "store", "speed"))
 
 
-async def report(slot: ModelSlot) -> dict[str, Any]:
-    daemon = {"state": slot.state, "version": version("edgeserve"), "pid": os.getpid()}
-    if not (loaded := slot.loaded):
-        return daemon | {"model": None, "context_tokens": None, "engine": None, "experts": None, "kernels": None}
-    facts, engine = loaded.engine.facts, await loaded.engine.status()
-    use = {str(layer): list(counts) for layer, counts in sorted(engine.kernels.expert_use.items())}
-    uses = sum(map(sum, use.values()))
-    return daemon | {
-        "model": {"name": loaded.model.name, "path": str(loaded.model.path), "architecture": facts.architecture},
+async def report(front: Front) -> dict[str, Any]:
+    """The keys of the model last used are repeated at the top."""
+    memory = memory_report(front.host.account)
+    models = await asyncio.gather(*map(_model_report, front.host.loaded()))
+    daemon = {"state": front.state, "version": version("edgeserve"), "pid": os.getpid()}
+    default = front.host.default and front.host.default.name
+    return daemon | (models[0] if models else NO_MODEL) | {"memory": memory, "default_model": default, "models": models}
+
+
+def memory_report(account: Account) -> dict[str, int | None]:
+    account.balance()
+    return {
+        "bound_bytes": account.bound_bytes,
+        "budget_bytes": account.budget_bytes,
+        "resident_bytes": account.held_bytes(),
+    }
+
+
+async def _model_report(tenant: Tenant) -> dict[str, Any]:
+    assert tenant.engine
+    facts, engine, claim = tenant.engine.facts, await tenant.engine.status(), tenant.claim()
+    plan = tenant.survey.replan(tenant.plan, tenant.limit.target_bytes or 0)
+    return {
+        "model": {"name": tenant.model.name, "path": str(tenant.model.path), "architecture": facts.architecture},
         "context_tokens": facts.context_tokens,
         "engine": {
             "pid": engine.pid,
             "threads": facts.threads,
-            "kv_type": loaded.options.kv_type,
-            "parallel": loaded.options.parallel,
+            "kv_type": plan.kv_type,
+            "parallel": tenant.survey.wishes.parallel,
             "running": engine.running,
             "waiting": engine.waiting,
             "widest_batch": engine.widest_batch,
             "restarts": engine.restarts,
+            "resident_bytes": claim.resident_bytes,
+            "target_bytes": tenant.limit.target_bytes,
+            "unused_seconds": claim.unused_seconds,
         },
-        "experts": {
-            "own_kernels": bool(engine.kernels.own_layers),
-            "layers_on_own_kernels": len(engine.kernels.own_layers),
-            "instruction_set": engine.kernels.instruction_set,
-            "uses": uses,
-            "use_by_layer": use,
-        },
+        "experts": _experts(engine.kernels),
         "kernels": engine.kernels.trials,
+        "plan": plan.as_json(),
+        "store": asdict(engine.store),
+        "speed": _speeds(tenant, plan, engine),
     }
+
+
+def _experts(kernels: KernelReport) -> dict[str, Any]:
+    use = {str(layer): list(counts) for layer, counts in sorted(kernels.expert_use.items())}
+    return {
+        "own_kernels": bool(kernels.own_layers),
+        "layers_on_own_kernels": len(kernels.own_layers),
+        "instruction_set": kernels.instruction_set,
+        "uses": sum(map(sum, use.values())),
+        "use_by_layer": use,
+    }
+
+
+def _speeds(tenant: Tenant, plan: Plan, engine: EngineStatus) -> dict[str, dict[str, float | None]]:
+    """Predicted for as much context as the measured tokens had, so that the two can be compared."""
+
+    def beside(work: Work, predicted: float) -> dict[str, float | None]:
+        return {"predicted": predicted, "measured": work.tokens / work.seconds if work.seconds else None}
+
+    decode, prompt = engine.decode, engine.prompt
+    after = tenant.survey.forecast(plan, decode.positions / decode.tokens) if decode.tokens else plan.short
+    # A prompt is twice as long as its average position.
+    of = tenant.survey.forecast(plan, 2 * prompt.positions / prompt.tokens) if prompt.tokens else plan.short
+    return {"decode": beside(decode, after.decode.tokens_per_s), "prompt": beside(prompt, of.prompt.tokens_per_s)}

@@ -1,8 +1,8 @@
 """What all dialects share on the wire: JSON bodies in, server-sent events out."""
 
 import codecs
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any, TypeVar
 
 import pydantic_core
@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from edgeserve.chat.records import Refusal
+from edgeserve.chat.service import Chat
 
 
 class Body(BaseModel):
@@ -65,3 +66,16 @@ class EventStream(Response):
             async for data in events:
                 await send({"type": "http.response.body", "body": data, "more_body": True})
         await send({"type": "http.response.body"})
+
+
+class Holding(Response):
+    """Holds a model from before the answer is made until it has been sent, or the client has left."""
+
+    def __init__(self, model: AbstractAsyncContextManager[Chat], answer: Callable[[Chat], Awaitable[Response]]) -> None:
+        self._model, self._answer = model, answer
+        self.background = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._model as chat:
+            response = await self._answer(chat)
+            await response(scope, receive, send)

@@ -5,16 +5,17 @@ stopped when it loops or swells. A long render then holds up no stream, either.
 """
 
 import asyncio
-import pickle
-import sys
 import time
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import psutil
 
 from edgeserve.chat.records import Message, Refusal
+from edgeserve.engine.child import COMMAND
+from edgeserve.engine.messages import encode, receive
 from edgeserve.engine.records import ModelFacts, Prompt
 
 MAX_SECONDS = 5.0
@@ -28,6 +29,11 @@ class Renderer:
         self._facts = facts
         self._child: Process | None = None
         self._turn = asyncio.Lock()
+        self._closed = False
+
+    @property
+    def pid(self) -> int | None:
+        return self._child.pid if self._child else None
 
     async def render(self, messages: Sequence[Message]) -> Prompt:
         """With no messages, only checks that the template compiles."""
@@ -53,30 +59,36 @@ class Renderer:
                 child.kill()
             await child.communicate()
 
+    async def close(self) -> None:
+        """Unlike after `stop`, no later render starts another child."""
+        self._closed = True
+        await self.stop()
+
     async def _ask(self, messages: Sequence[Message]) -> tuple[Prompt, str | None]:
-        job = pickle.dumps(messages)
+        if self._closed:
+            raise Refusal("The model was unloaded: send the request again.", "model_not_loaded")
+        job = encode(messages)
         if self._child is None or self._child.returncode is not None:
             # In a session of its own, so that Ctrl-C reaches only the daemon.
-            command = (sys.executable, "-P", "-m", "edgeserve.chat.template")
             self._child = await asyncio.create_subprocess_exec(
-                *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
+                *COMMAND, "edgeserve.chat.template", stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
             )
-            job = pickle.dumps((self._source, self._facts, MAX_SECONDS)) + job
+            job = encode((self._source, self._facts, MAX_SECONDS)) + job
         child = self._child
         assert child.stdin and child.stdout
         child.stdin.write(job)
-        size = asyncio.ensure_future(child.stdout.readexactly(8))
+        reply = asyncio.ensure_future(receive(child.stdout))
         try:
-            await _watch(child.pid, size)
-            return pickle.loads(await child.stdout.readexactly(int.from_bytes(size.result())))
-        except (asyncio.IncompleteReadError, psutil.NoSuchProcess):
+            await _watch(child.pid, reply)
+            return reply.result()
+        except (EOFError, psutil.NoSuchProcess):
             raise _failed("its process ended") from None
         finally:
-            size.cancel()
-            await asyncio.gather(size, return_exceptions=True)
+            reply.cancel()
+            await asyncio.gather(reply, return_exceptions=True)
 
 
-async def _watch(pid: int, reply: asyncio.Future[bytes]) -> None:
+async def _watch(pid: int, reply: asyncio.Future[Any]) -> None:
     deadline = time.monotonic() + MAX_SECONDS
     while not (await asyncio.wait([reply], timeout=CHECK_EVERY_SECONDS))[0]:
         if time.monotonic() > deadline:

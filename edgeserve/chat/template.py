@@ -3,7 +3,6 @@
 import faulthandler
 import json
 import os
-import pickle
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -20,6 +19,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from edgeserve.chat.markers import Markers
 from edgeserve.chat.records import Message
+from edgeserve.engine.messages import encode, read
 from edgeserve.engine.records import ModelFacts, Prompt
 
 MAX_PROMPT_CHARACTERS = 32 * 2**20
@@ -85,20 +85,20 @@ class ChatTemplate:
 
 def _serve() -> None:
     """Answers jobs until the daemon closes the pipe. A job with no messages only compiles the template."""
-    source, facts, seconds = pickle.load(sys.stdin.buffer)
+    source, facts, seconds = read(sys.stdin.buffer)
     compiled = cache(lambda: ChatTemplate(source, facts))
     with Path(os.devnull).open("w") as nowhere, suppress(EOFError):
         while True:
-            messages = pickle.load(sys.stdin.buffer)
+            messages = read(sys.stdin.buffer)
             # The daemon enforces the deadline. This ends a looping template even if the daemon was killed.
             faulthandler.dump_traceback_later(2 * seconds, exit=True, file=nowhere)
             try:
                 template = compiled()
-                reply = pickle.dumps((template.render(messages) if messages else [], None))
+                reply = encode((template.render(messages) if messages else [], None))
             except Exception as error:
-                reply = pickle.dumps((None, " ".join(str(error)[:300].split()) or type(error).__name__))
+                reply = encode((None, " ".join(str(error)[:300].split()) or type(error).__name__))
             faulthandler.cancel_dump_traceback_later()
-            sys.stdout.buffer.write(len(reply).to_bytes(8) + reply)
+            sys.stdout.buffer.write(reply)
             sys.stdout.buffer.flush()
 
 

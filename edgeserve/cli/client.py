@@ -9,6 +9,7 @@ from typing import Any
 from urllib.error import HTTPError
 
 from edgeserve.daemon.claim import find_daemon
+from edgeserve.daemon.token import read_token
 from edgeserve.errors import UserError
 
 SECONDS_FOR_GET = 30
@@ -24,6 +25,12 @@ def daemon_url() -> str:
 
 def get_json(url: str) -> Any:
     with _open(url, None, SECONDS_FOR_GET) as response:
+        return json.load(response)
+
+
+def post_as_owner(path: str, body: dict[str, Any]) -> Any:
+    """To the running daemon. It may wait for a model to load."""
+    with _open(daemon_url() + path, json.dumps(body).encode(), None, read_token()) as response:
         return json.load(response)
 
 
@@ -44,9 +51,11 @@ def stream_chat(base_url: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]
 
 
 @contextmanager
-def _open(url: str, data: bytes | None, timeout: float | None) -> Iterator[HTTPResponse]:
+def _open(url: str, data: bytes | None, timeout: float | None, token: str | None = None) -> Iterator[HTTPResponse]:
     try:
         request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        if token:
+            request.add_unredirected_header("Authorization", f"Bearer {token}")
         with _opener.open(request, timeout=timeout) as response:
             yield response
     except HTTPError as error:

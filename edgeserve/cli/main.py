@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from edgeserve.cli import bench, chat, models, serve, verify
+from edgeserve.cli import bench, chat, models, plan, serve, status, verify
 from edgeserve.cli.terminal import printable
 from edgeserve.daemon.signals import interrupt, on_stop_signals
 from edgeserve.errors import UserError
@@ -21,11 +21,13 @@ app = typer.Typer(
 COMMANDS = (
     serve.up,
     serve.down,
-    serve.status,
+    status.status,
+    status.memory,
     chat.chat,
     models.pull,
     models.models,
     models.rm,
+    plan.plan,
     verify.verify,
     bench.bench,
 )

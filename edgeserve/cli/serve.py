@@ -1,11 +1,8 @@
-"""`up`, `down` and `status`."""
+"""`up` and `down`."""
 
-import json
 from typing import Annotated, Any
 
 import typer
-
-from edgeserve.cli.terminal import printable
 
 
 def _option(metavar: str, help: str) -> Any:
@@ -24,9 +21,15 @@ def up(
     port: Annotated[str | None, _option("N", "Default: 11500. 0 takes any free port.")] = None,
     host: Annotated[str | None, _option("ADDRESS", "A loopback address. Default: 127.0.0.1.")] = None,
     context: Annotated[
-        str | None, _option("TOKENS", "Context size, such as 8192 or 32k. Default: the model's, up to 64k.")
+        str | None, _option("TOKENS", "Context size, such as 8192 or 32k. Default: what fits, up to 64k.")
     ] = None,
-    threads: Annotated[str | None, _option("N", "Threads that compute. Default: one for each core.")] = None,
+    memory: Annotated[
+        str | None, _option("SIZE|auto", "A bound on the memory of all its processes, such as 8GB. Default: auto.")
+    ] = None,
+    unload_after: Annotated[
+        str | None, _option("TIME|never", "Unload a model that is unused for this long. Default: 30m.")
+    ] = None,
+    threads: Annotated[str | None, _option("N", "Threads that compute. Default: as measured to be fastest.")] = None,
     kv_type: Annotated[str | None, _option("f16|q8_0", "Type of the KV cache. Default: f16.")] = None,
     parallel: Annotated[str | None, _option("N", "Requests that decode together. Default: 8.")] = None,
     template: Annotated[str | None, _option("FILE", "A Jinja chat template to use in place of the model's.")] = None,
@@ -52,6 +55,8 @@ def up(
         port=port,
         host=host,
         context=context,
+        memory=memory,
+        unload_after=unload_after,
         threads=threads,
         kv_type=kv_type,
         parallel=parallel,
@@ -75,38 +80,3 @@ def down() -> None:
     if running := find_daemon():
         end_process(running.pid)
     print("Stopped." if running else "edgeserve is not running.")
-
-
-def status(as_json: Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")] = False) -> None:
-    """Show what the server is doing."""
-    from edgeserve.cli.client import daemon_url, get_json
-
-    url = daemon_url()
-    report = {"url": url} | get_json(f"{url}/edgeserve/status")
-    print(json.dumps(report) if as_json else printable(describe_status(report)))
-
-
-def describe_status(report: dict[str, Any]) -> str:
-    rows = {"State": f"{report['state']} (pid {report['pid']})", "URL": f"{report['url']}/v1"}
-    if model := report["model"]:
-        engine = report["engine"]
-        rows |= {
-            "Model": f"{model['name']} ({model['architecture']}), {model['path']}",
-            "Context": f"{report['context_tokens']:,} tokens, {engine['kv_type']} KV cache",
-            "Engine": f"threads {engine['threads']}, restarts {engine['restarts']}",
-            "Requests": f"{engine['running']} running, {engine['waiting']} waiting",
-            "Experts": _describe_experts(report["experts"]),
-        }
-    elif report["state"] == "ready":
-        rows["Model"] = "none: run `edgeserve down`, then `edgeserve up MODEL`"
-    return "\n".join(f"{name:<9} {value}" for name, value in rows.items())
-
-
-def _describe_experts(experts: dict[str, Any]) -> str:
-    layers, own = len(experts["use_by_layer"]), experts["layers_on_own_kernels"]
-    if not experts["instruction_set"]:
-        return "edgeserve's kernels are off: llama.cpp's compute everything"
-    if not layers:
-        return "none: this is a dense model"
-    by = f"edgeserve's kernels ({experts['instruction_set']}) in {own} of" if own else "llama.cpp's kernels in"
-    return f"computed by {by} {layers} layers: {experts['uses']:,} uses"

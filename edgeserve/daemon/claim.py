@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 
 from filelock import FileLock, Timeout
 
+from edgeserve.daemon.token import TOKEN, issue_token
 from edgeserve.errors import UserError
 from edgeserve.home import home
 
@@ -54,6 +55,8 @@ def claim(host: str, port: int) -> Iterator[tuple[socket.socket, str]]:
             held.enter_context(FileLock(home() / LOCK, timeout=SECONDS_FOR_LOCK))
             record.unlink(missing_ok=True)
             held.callback(record.unlink, missing_ok=True)
+            issue_token()
+            held.callback((home() / TOKEN).unlink, missing_ok=True)
             listener = held.enter_context(_listen(host, port))
             url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
             record.write_text(json.dumps(asdict(Running(os.getpid(), url))), encoding="utf-8")

@@ -8,14 +8,18 @@ import sys
 from asyncio.subprocess import DEVNULL
 from typing import TYPE_CHECKING
 
-from edgeserve.chat.slot import NO_MODEL, ModelSlot
 from edgeserve.daemon.default_model import remember
-from edgeserve.daemon.processes import end_process
+from edgeserve.daemon.directory import NO_MODEL
+from edgeserve.daemon.front import Front
+from edgeserve.daemon.host import Host
+from edgeserve.daemon.processes import end_process, kill_children
 from edgeserve.daemon.signals import on_stop_signals
+from edgeserve.daemon.steward import look_after
+from edgeserve.daemon.token import read_token
 from edgeserve.engine.child import COMMAND
-from edgeserve.engine.records import EngineOptions
 from edgeserve.errors import UserError
 from edgeserve.models import library
+from edgeserve.placement.records import Wishes
 from edgeserve.settings import Settings
 
 if TYPE_CHECKING:
@@ -40,32 +44,42 @@ def serve(settings: Settings, listener: socket.socket, url: str) -> None:
 async def _live(settings: Settings, listener: socket.socket, url: str) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     on_stop_signals(lambda *_: loop.call_soon_threadsafe(stop.set))
-    slot = ModelSlot(expecting=settings.model is not None)
-    loading = asyncio.create_task(_load(slot, settings))
-    opening = asyncio.create_task(_open(slot, settings, listener))
+    host = Host(Wishes(settings.context, settings.kv_type, settings.parallel, settings.threads), settings.memory)
+    host.spawn(look_after(host, settings.unload_after))
+    front = Front(host, expecting=settings.model is not None)
+    loading = asyncio.create_task(_load(front, settings))
+    opening = asyncio.create_task(_open(front, settings, listener))
     stopping = asyncio.create_task(stop.wait())
     try:
         await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
         if not stop.is_set():
             await loading
             await opening
-            serving = f"Serving {slot.loaded.model.name}" if slot.loaded else "Listening without a model"
+            serving = f"Serving {host.default.name}" if host.default else "Listening without a model"
             print(f"{serving} at {url}/v1", flush=True)
             await stopping
     finally:
         on_stop_signals(signal.SIG_IGN)
         loading.cancel()
         await asyncio.gather(loading, return_exceptions=True)
-        # The engine first: that ends each open stream in an error event, which can still be delivered.
-        await slot.close()
+        # The engines first: that ends each open stream in an error event, which can still be delivered.
+        await host.close()
         await (await opening).stop()
+        await _end_measurements()
 
 
-async def _open(slot: ModelSlot, settings: Settings, listener: socket.socket) -> "HttpServer":
+async def _end_measurements() -> None:
+    """A thread that waits for a measurement cannot be cancelled, but it returns once the measuring process is gone."""
+    threads = asyncio.create_task(asyncio.get_running_loop().shutdown_default_executor())
+    while not (await asyncio.wait([threads], timeout=0.05))[0]:
+        kill_children()
+
+
+async def _open(front: Front, settings: Settings, listener: socket.socket) -> "HttpServer":
     def build() -> "HttpServer":
         from edgeserve.api.server import HttpServer
 
-        return HttpServer(slot, settings.allow_origin)
+        return HttpServer(front, settings.allow_origin, read_token())
 
     # Importing the web framework takes about as long as loading a model, so the two overlap.
     server = await asyncio.to_thread(build)
@@ -73,16 +87,17 @@ async def _open(slot: ModelSlot, settings: Settings, listener: socket.socket) ->
     return server
 
 
-async def _load(slot: ModelSlot, settings: Settings) -> None:
+async def _load(front: Front, settings: Settings) -> None:
     template = settings.read_template()
     if settings.model is None:
         logging.warning(NO_MODEL)
+        if template:
+            logging.warning("--template is not used, since it is only for the model that `up` is given.")
         return
     model = library.find(settings.model) or await _fetch(settings.model)
-    options = EngineOptions(model.path, settings.context, settings.threads, settings.kv_type, settings.parallel)
     if sys.stderr.isatty():
-        print(f"Loading {model.name}. Its first start also compiles kernels, for about 20 s.", file=sys.stderr)
-    await slot.load(model, options, template)
+        print(f"Loading {model.name}. The first time, measuring and compiling take about 25 s.", file=sys.stderr)
+    await front.start(model, template)
     remember(model.spec)
 
 

@@ -1,9 +1,21 @@
-"""Making a process stop."""
+"""Looking at a process, and making it stop."""
 
 import time
 from contextlib import suppress
+from functools import lru_cache
 
 import psutil
+
+# Making the object costs more than asking it.
+_process = lru_cache(64)(psutil.Process)
+
+
+def resident_bytes(pid: int | None) -> int:
+    """0 for a process that is not there."""
+    try:
+        return _process(pid).memory_info().rss if pid else 0
+    except psutil.NoSuchProcess:
+        return 0
 
 
 def end_process(pid: int, grace_seconds: float = 10) -> None:
@@ -17,6 +29,12 @@ def end_process(pid: int, grace_seconds: float = 10) -> None:
             with suppress(psutil.NoSuchProcess):
                 member.kill()
         _wait(family, grace_seconds)
+
+
+def kill_children() -> None:
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
 
 
 def _wait(processes: list[psutil.Process], seconds: float) -> None:

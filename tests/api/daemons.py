@@ -34,6 +34,8 @@ class Home:
         self.path = path
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("EDGESERVE_")}
         inherited["EDGESERVE_KERNEL_CACHE"] = os.environ["EDGESERVE_KERNEL_CACHE"]
+        # Other programs' models are served too, so the developer's own must be out of sight.
+        inherited |= {"HOME": str(path / "user"), "HF_HUB_CACHE": str(path / "hub")}
         self.env = inherited | {"EDGESERVE_HOME": str(path), "EDGESERVE_PORT": "0", "EDGESERVE_THREADS": "1"}
 
     def __enter__(self):

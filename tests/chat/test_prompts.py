@@ -3,9 +3,9 @@
 import asyncio
 
 from edgeserve.chat.records import Message
-from edgeserve.chat.slot import ModelSlot
-from edgeserve.engine.records import EngineOptions
+from edgeserve.daemon.host import Host
 from edgeserve.models import library
+from edgeserve.placement.records import Wishes
 
 CONVERSATIONS = [
     [("user", "What is the capital of France?")],
@@ -16,13 +16,13 @@ CONVERSATIONS = [
 
 def tokenise(granite, conversations):
     async def scenario():
-        slot = ModelSlot(expecting=True)
+        host = Host(Wishes(context=512, threads=1), None)
         try:
-            await slot.load(library.find(str(granite)), EngineOptions(granite, context_tokens=512, threads=1), None)
-            prompts = [await slot.loaded.chat.tokenise([Message(*turn) for turn in turns]) for turns in conversations]
-            return prompts, slot.loaded.engine.facts
+            async with host.use(library.find(str(granite))) as tenant:
+                prompts = [await tenant.chat.tokenise([Message(*turn) for turn in turns]) for turns in conversations]
+                return prompts, tenant.engine.facts
         finally:
-            await slot.close()
+            await host.close()
 
     return asyncio.run(scenario())
 

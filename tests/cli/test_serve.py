@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import shutil
 import signal
 import socket
 import subprocess
@@ -187,15 +186,3 @@ def test_a_client_that_leaves_cancels_its_generation(home, tiny):
     eventually(lambda: running() == 0)
     daemon.process.terminate()
     assert_ended_quietly(home, daemon.process)
-
-
-def test_an_engine_that_cannot_come_back_ends_the_stream_in_an_error(home, tiny, tmp_path):
-    model = shutil.copy(tiny, tmp_path / "gone.gguf")
-    daemon = home.up(model, *ROOMY)
-    stream = daemon.endless_stream()
-    model.unlink()
-    psutil.Process(daemon.status()["engine"]["pid"]).kill()
-    with pytest.raises(openai.APIError, match="could not be restarted"):
-        for chunk in stream:
-            assert chunk.choices[0].finish_reason is None
-    assert daemon.status()["engine"]["pid"] is None

@@ -1,0 +1,45 @@
+"""The routes that change the daemon. They are for its owner alone."""
+
+import secrets
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+from starlette.responses import JSONResponse, Response
+
+from edgeserve.api.status import memory_report
+from edgeserve.api.wire import Body, parse
+from edgeserve.chat.records import Refusal
+from edgeserve.daemon.bound import change_bound
+from edgeserve.daemon.host import Host
+from edgeserve.errors import UserError
+
+
+# A misspelt field would otherwise lift the bound.
+class MemoryBody(Body, extra="forbid"):
+    bound_bytes: int | None = Field(None, ge=1, lt=2**63)
+
+
+def routes(host: Host, token: str) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/edgeserve/memory")
+    async def set_memory(http: Request) -> Response:
+        _authorise(http, token)
+        try:
+            await change_bound(host, parse(await http.body(), MemoryBody).bound_bytes)
+        except Refusal:
+            raise
+        except UserError as error:
+            raise Refusal(f"The bound is set, but the model did not load again. {error}", "model_not_loaded") from None
+        return JSONResponse(memory_report(host.account))
+
+    return router
+
+
+def _authorise(http: Request, token: str) -> None:
+    scheme, _, shown = http.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not secrets.compare_digest(shown.strip().encode(), token.encode()):
+        raise Refusal(
+            "This needs the token in daemon.token, in the server's home: send it as `Authorization: Bearer TOKEN`.",
+            "invalid_token",
+        )

@@ -1,0 +1,93 @@
+"""`status` and `memory`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from edgeserve.cli.terminal import printable
+from edgeserve.errors import UserError
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")]
+
+
+def status(as_json: AsJson = False) -> None:
+    """Show what the server is doing."""
+    from edgeserve.cli.client import daemon_url, get_json
+
+    url = daemon_url()
+    report = {"url": url} | get_json(f"{url}/edgeserve/status")
+    print(json.dumps(report) if as_json else printable(describe_status(report)))
+
+
+def memory(
+    size: Annotated[
+        str | None, typer.Argument(metavar="[SIZE|auto]", help="A new bound, such as 8GB. auto lifts it.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show or change the bound on the running server's memory."""
+    from edgeserve.cli.client import daemon_url, get_json, post_as_owner
+    from edgeserve.sizes import memory_bound
+
+    if size is None:
+        report = get_json(f"{daemon_url()}/edgeserve/status")["memory"]
+    else:
+        try:
+            bound_bytes = memory_bound(size)
+        except ValueError as error:
+            raise UserError(f"{size!r} is not valid as a bound: {error}.") from None
+        report = post_as_owner("/edgeserve/memory", {"bound_bytes": bound_bytes})
+    print(json.dumps(report) if as_json else _describe_memory(report))
+
+
+def describe_status(report: dict[str, Any]) -> str:
+    rows = {
+        "State": f"{report['state']} (pid {report['pid']})",
+        "URL": f"{report['url']}/v1",
+        "Memory": _describe_memory(report["memory"]),
+    }
+    if report["state"] == "ready" and not report["models"]:
+        rows["Model"] = f"none loaded: a request loads {report['default_model'] or 'the one that it names'}"
+    blocks = [rows, *map(_model_rows, report["models"])]
+    return "\n\n".join("\n".join(f"{name:<9} {value}" for name, value in block.items()) for block in blocks)
+
+
+def _describe_memory(memory: dict[str, Any]) -> str:
+    from edgeserve.sizes import describe_bytes
+
+    resident, budget = describe_bytes(memory["resident_bytes"]), describe_bytes(memory["budget_bytes"])
+    bound = "auto" if memory["bound_bytes"] is None else describe_bytes(memory["bound_bytes"])
+    return f"{resident} resident, of a budget of {budget} (bound: {bound})"
+
+
+def _model_rows(report: dict[str, Any]) -> dict[str, str]:
+    from edgeserve.sizes import describe_bytes
+
+    model, engine, store = report["model"], report["engine"], report["store"]
+    rows = {
+        "Model": f"{model['name']} ({model['architecture']}), {model['path']}",
+        "Context": f"{report['context_tokens']:,} tokens, {engine['kv_type']} KV cache",
+        "Engine": f"threads {engine['threads']}, restarts {engine['restarts']}, "
+        f"{describe_bytes(engine['resident_bytes'])} resident",
+        "Requests": f"{engine['running']} running, {engine['waiting']} waiting",
+        "Experts": _describe_experts(report["experts"]),
+    }
+    if store["ram_bytes"] or store["ssd_bytes"]:
+        uses = store["hits"] + store["misses"]
+        places = f"{describe_bytes(store['ram_bytes'])} in RAM, {describe_bytes(store['ssd_bytes'])} on SSD"
+        rows["Store"] = places + (f"; hit rate {store['hits'] / uses:.1%}" if uses else "")
+    for name, speed in report["speed"].items():
+        measured = "not measured yet" if speed["measured"] is None else f"{speed['measured']:.1f} measured"
+        rows[name.title()] = f"{speed['predicted']:.1f} tok/s predicted, {measured}"
+    return rows
+
+
+def _describe_experts(experts: dict[str, Any]) -> str:
+    layers, own = len(experts["use_by_layer"]), experts["layers_on_own_kernels"]
+    if not experts["instruction_set"]:
+        return "edgeserve's kernels are off: llama.cpp's compute everything"
+    if not layers:
+        return "none: this is a dense model"
+    by = f"edgeserve's kernels ({experts['instruction_set']}) in {own} of" if own else "llama.cpp's kernels in"
+    return f"computed by {by} {layers} layers: {experts['uses']:,} uses"

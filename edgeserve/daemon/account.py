@@ -1,0 +1,54 @@
+"""The daemon's memory: what the machine has, what our processes hold, and each engine's limit."""
+
+import os
+import time
+
+from edgeserve.daemon.processes import resident_bytes
+from edgeserve.daemon.tenant import Tenant
+from edgeserve.placement import budget
+from edgeserve.placement.governor import LEAST_PAUSE_SECONDS, Governor, Observation, govern
+from edgeserve.placement.memory import server_bytes, system_memory, usable_bytes
+
+
+class Account:
+    def __init__(self, bound_bytes: int | None) -> None:
+        self.bound_bytes = bound_bytes
+        # Every model that holds memory. One that is being unloaded stays until its processes are gone.
+        self.tenants: list[Tenant] = []
+        # Both as of the last `balance`.
+        self.budget_bytes = self.room_bytes = 0
+        self._governor: Governor | None = None
+
+    def held_bytes(self) -> int:
+        return self._server_bytes() + sum(tenant.claim().resident_bytes for tenant in self.tenants)
+
+    def plannable_bytes(self, bound_bytes: int | None) -> int:
+        """A model is planned as if it were alone, so that its context does not depend on what was loaded before."""
+        return usable_bytes(bound_bytes, self.held_bytes())
+
+    def balance(self) -> float:
+        """Brings every engine's limit up to date. Returns the seconds until this is due again."""
+        claims, server = [tenant.claim() for tenant in self.tenants], self._server_bytes()
+        seen = Observation(time.monotonic(), system_memory(), server + sum(claim.resident_bytes for claim in claims))
+        # With no model nobody was watching, so what was seen before means nothing.
+        self._governor = govern(self._governor if claims else None, seen)
+        self.budget_bytes, self.room_bytes = self._bounded(self._governor.budget_bytes), self._bounded(seen.room_bytes)
+        set_aside = max(server_bytes(len(claims)), server + -server % budget.GRAIN_BYTES)
+        bound = None if self.bound_bytes is None else self.bound_bytes - set_aside
+        limits = budget.limits(claims, self.budget_bytes - set_aside, bound)
+        settled = limits == [tenant.limit for tenant in self.tenants]
+        for tenant, limit in zip(self.tenants, limits, strict=True):
+            tenant.limit_memory(limit)
+        return seen.pause_seconds if settled else LEAST_PAUSE_SECONDS
+
+    def is_crowded(self) -> bool:
+        """Whether the bound could be passed, if the busy engines grew before the others have shrunk."""
+        claims = [tenant.claim() for tenant in self.tenants]
+        most = self._server_bytes() + sum(max(claim.resident_bytes, claim.needed_bytes) for claim in claims)
+        return self.bound_bytes is not None and most > self.bound_bytes
+
+    def _bounded(self, size_bytes: int) -> int:
+        return size_bytes if self.bound_bytes is None else min(size_bytes, self.bound_bytes)
+
+    def _server_bytes(self) -> int:
+        return resident_bytes(os.getpid()) + sum(tenant.template_bytes() for tenant in self.tenants)

@@ -1,0 +1,67 @@
+"""Changing --memory on a running daemon, without losing a request."""
+
+from contextlib import suppress
+
+from edgeserve.chat.records import Refusal
+from edgeserve.daemon.host import Host
+from edgeserve.daemon.tenant import Tenant
+from edgeserve.placement.budget import needed_bytes, to_unload
+from edgeserve.placement.memory import server_bytes
+from edgeserve.placement.planner import DoesNotFit
+from edgeserve.sizes import describe_bytes
+
+# A shorter context than this is worth a reload, once there is room for more.
+AMPLE_CONTEXT_TOKENS = 32768
+
+
+async def change_bound(host: Host, bound_bytes: int | None) -> None:
+    """Returns once our processes are within it. After a Refusal nothing has changed."""
+    tenants = sorted(host.tenants.values(), key=lambda tenant: -tenant.used_at)
+    if bound_bytes is not None:
+        _check(tenants, bound_bytes)
+    host.account.bound_bytes = bound_bytes
+    misfits = [tenant for tenant in tenants if not tenant.busy and _needs_another_plan(host, tenant)]
+    for tenant in misfits:
+        host.unload(tenant)
+    if bound_bytes is not None:
+        staying = list(host.tenants.values())
+        for index in to_unload([tenant.claim() for tenant in staying], bound_bytes) or []:
+            host.unload(staying[index])
+    await host.settle()
+    # The model last used is wanted again. The others come back with their next request.
+    if misfits and misfits[0] is tenants[0] and not any(tenant.busy for tenant in host.tenants.values()):
+        async with host.use(misfits[0].model):
+            pass
+
+
+def _check(tenants: list[Tenant], bound_bytes: int) -> None:
+    busy = [tenant for tenant in tenants if tenant.busy]
+    if busy and (needed := needed_bytes([tenant.claim() for tenant in busy])) > bound_bytes:
+        names = " and ".join(
+            f"{tenant.model.name} ({tenant.plan.context_tokens:,} tokens of context)" for tenant in busy
+        )
+        raise _too_small(f"the requests that are open on {names}", needed, ", or try again when they have ended")
+    if not tenants and bound_bytes < server_bytes(models=1):
+        raise _too_small("the server itself", server_bytes(models=1))
+    for tenant in tenants[:1]:
+        try:
+            tenant.survey.plan(bound_bytes - server_bytes(models=1))
+        except DoesNotFit as refusal:
+            raise _too_small(tenant.model.name, bound_bytes + refusal.lacking_bytes) from None
+
+
+def _needs_another_plan(host: Host, tenant: Tenant) -> bool:
+    bound_bytes = host.account.bound_bytes
+    if bound_bytes is not None and server_bytes(models=1) + tenant.plan.floor_bytes > bound_bytes:
+        return True
+    with suppress(DoesNotFit):
+        possible = tenant.survey.plan(host.account.plannable_bytes(bound_bytes)).context_tokens
+        return tenant.plan.context_tokens < min(possible, AMPLE_CONTEXT_TOKENS)
+    return False
+
+
+def _too_small(what: str, needed: int, other_way: str = "") -> Refusal:
+    least = describe_bytes(needed, round_up=True)
+    return Refusal(
+        f"That is too little for {what}: give at least {least}{other_way}.", "memory_too_small", "bound_bytes"
+    )

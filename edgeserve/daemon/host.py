@@ -1,0 +1,224 @@
+"""Loads models as requests name them, and unloads them to make room."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from edgeserve.daemon.account import Account
+from edgeserve.daemon.planning import survey
+from edgeserve.daemon.tenant import Tenant
+from edgeserve.engine.supervisor import EngineFailure
+from edgeserve.errors import UserError
+from edgeserve.models.library import LocalModel
+from edgeserve.placement.budget import to_unload
+from edgeserve.placement.records import Wishes
+
+SECONDS_TO_SHRINK, CHECK_EVERY_SECONDS = 3.0, 0.02
+SECONDS_FOR_LAST_ERRORS, SECONDS_BETWEEN_TRIES = 3.0, 1.0
+SHUTTING_DOWN = "The server is shutting down."
+Result = TypeVar("Result")
+
+
+class _Party:
+    """The requests for one model that wait together. They are let in together, too."""
+
+    entry: asyncio.Task[Tenant]
+
+    def __init__(self) -> None:
+        self.requests = 0
+        self.tenant: Tenant | None = None
+
+
+class Host:
+    def __init__(self, wishes: Wishes, bound_bytes: int | None) -> None:
+        self.account = Account(bound_bytes)
+        # The model that `up` was given, and the template that is for it alone.
+        self.default: LocalModel | None = None
+        self.template: str | None = None
+        # Those that are loaded or loading.
+        self.tenants: dict[Path, Tenant] = {}
+        self._wishes = wishes
+        self._parties: dict[Path, _Party] = {}
+        # First come, first served: a model that waits for room holds back later requests, so that room comes.
+        self._turnstile = asyncio.Lock()
+        self._surveying = asyncio.Lock()
+        self._change = asyncio.Event()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._closed = False
+
+    def loaded(self) -> list[Tenant]:
+        """The most recently used first."""
+        return sorted((tenant for tenant in self.tenants.values() if tenant.chat), key=lambda tenant: -tenant.used_at)
+
+    @asynccontextmanager
+    async def use(self, model: LocalModel) -> AsyncIterator[Tenant]:
+        """The model stays loaded meanwhile. A UserError says why it could not be loaded."""
+        if self._closed:
+            raise EngineFailure(SHUTTING_DOWN)
+        if not (party := self._parties.get(model.path)):
+            party = self._parties[model.path] = _Party()
+            party.entry = self.spawn(self._enter(model, party))
+        party.requests += 1
+        try:
+            tenant = await _outcome(party.entry)
+            await _outcome(tenant.loading)
+            yield tenant
+        finally:
+            party.requests -= 1
+            if not party.requests:
+                self._leave(model, party)
+
+    def unload(self, tenant: Tenant) -> None:
+        if self.tenants.get(tenant.model.path) is tenant:
+            del self.tenants[tenant.model.path]
+            self.spawn(self._move_out(tenant))
+
+    async def settle(self) -> None:
+        """Waits until the engines have given up what their limits no longer allow. Idle ones that cannot, go."""
+        deadline = time.monotonic() + SECONDS_TO_SHRINK
+        while True:
+            self.account.balance()
+            if not self.account.is_crowded():
+                return
+            if time.monotonic() > deadline and len(self.tenants) == len(self.account.tenants):
+                if not (idle := [tenant for tenant in self.loaded() if not tenant.busy]):
+                    return
+                self.unload(idle[-1])
+            await asyncio.sleep(CHECK_EVERY_SECONDS)
+
+    async def changed(self, within_seconds: float | None) -> None:
+        """Waits until a model comes, goes, or is let go of."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(within_seconds):
+                await self._change.wait()
+
+    def spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+        """A task that outlives the request that caused it, and ends with the host."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    async def close(self) -> None:
+        self._closed = True
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self.tenants.clear()
+        await asyncio.gather(*(tenant.close() for tenant in self.account.tenants))
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        # Whoever would have been told may have left. Any other error is a fault of ours.
+        if not task.cancelled() and (error := task.exception()) and not isinstance(error, UserError):
+            logging.error("A task of the daemon failed.", exc_info=error)
+
+    def _leave(self, model: LocalModel, party: _Party) -> None:
+        party.entry.cancel()
+        self._stop_gathering(model, party)
+        if tenant := party.tenant:
+            tenant.release(party)
+            if tenant.fault and not self._closed:
+                self.unload(tenant)
+            self._announce()
+
+    def _stop_gathering(self, model: LocalModel, party: _Party) -> None:
+        if self._parties.get(model.path) is party:
+            del self._parties[model.path]
+
+    async def _enter(self, model: LocalModel, party: _Party) -> Tenant:
+        try:
+            # Before the turnstile if it can be foreseen, since the machine may have to be measured.
+            newcomer = None if self._usable(model) else await self._newcomer(model)
+            async with self._turnstile:
+                while True:
+                    if tenant := self._usable(model) or newcomer:
+                        if tenant.busy or self._make_room(tenant):
+                            break
+                        await self.changed(SECONDS_BETWEEN_TRIES)
+                    else:
+                        newcomer = await self._newcomer(model)
+                was_busy, party.tenant = tenant.busy, tenant
+                tenant.hold(party)
+                if tenant is newcomer:
+                    self._move_in(tenant)
+                elif not was_busy and len(self.account.tenants) > 1:
+                    await self.settle()
+                return tenant
+        finally:
+            self._stop_gathering(model, party)
+
+    def _usable(self, model: LocalModel) -> Tenant | None:
+        if (tenant := self.tenants.get(model.path)) and tenant.fault:
+            self.unload(tenant)
+        return self.tenants.get(model.path)
+
+    async def _newcomer(self, model: LocalModel) -> Tenant:
+        named_by_up = self.default is not None and model.path == self.default.path
+        # Two measurements at once would spoil each other.
+        async with self._surveying:
+            memory = self.account.plannable_bytes(self.account.bound_bytes)
+            surveyed = await asyncio.to_thread(survey, model, self._wishes, named_by_up, memory)
+        return Tenant(surveyed, surveyed.plan(memory), self.template if named_by_up else None)
+
+    def _make_room(self, tenant: Tenant) -> bool:
+        """Starts to unload what is in the way. True once the tenant can take a request."""
+        self.account.balance()
+        if tenant not in self.account.tenants:
+            # The memory or the bound may have changed while it waited.
+            tenant.plan = tenant.survey.plan(self.account.plannable_bytes(self.account.bound_bytes))
+        others = [other for other in self.tenants.values() if other is not tenant]
+        claims = [*(other.claim() for other in others), replace(tenant.claim(), unused_seconds=None)]
+        going = to_unload(claims, self.account.room_bytes)
+        if going is None and any(other.busy for other in others):
+            return False
+        # Where the owner has left too little even for one model, that one still runs.
+        for index in range(len(others)) if going is None else going:
+            self.unload(others[index])
+        return len(self.tenants) == len(self.account.tenants)
+
+    def _move_in(self, tenant: Tenant) -> None:
+        self.tenants[tenant.model.path] = tenant
+        self.account.tenants.append(tenant)
+        tenant.hold(self)
+        tenant.loading = self.spawn(self._load(tenant))
+        self._announce()
+
+    async def _load(self, tenant: Tenant) -> None:
+        try:
+            self.account.balance()
+            if len(self.account.tenants) > 1:
+                await self.settle()
+            await tenant.load()
+        except Exception:
+            self.unload(tenant)
+            raise
+        finally:
+            tenant.release(self)
+            self._announce()
+
+    async def _move_out(self, tenant: Tenant) -> None:
+        # Only a model that has failed goes while it has requests. They get the time to report its fault.
+        deadline = time.monotonic() + SECONDS_FOR_LAST_ERRORS
+        while tenant.busy and time.monotonic() < deadline:
+            await self.changed(SECONDS_BETWEEN_TRIES)
+        await tenant.close()
+        self.account.tenants.remove(tenant)
+        self._announce()
+
+    def _announce(self) -> None:
+        self._change.set()
+        self._change = asyncio.Event()
+
+
+async def _outcome(task: asyncio.Task[Result]) -> Result:
+    """Unlike awaiting the task, this leaves it running for others if the caller is cancelled."""
+    await asyncio.wait([task])
+    if task.cancelled():
+        raise EngineFailure(SHUTTING_DOWN)
+    return task.result()

@@ -1,0 +1,23 @@
+"""The one loop that runs while a model is loaded: it follows the machine's memory, and unloads what is not wanted."""
+
+import time
+
+from edgeserve.daemon.host import Host
+from edgeserve.placement.budget import needed_bytes
+
+
+async def look_after(host: Host, unload_after_seconds: float) -> None:
+    """Runs until it is cancelled. With no model it sleeps, and never wakes by itself."""
+    while True:
+        pause = host.account.balance()
+        loaded = host.loaded()
+        for tenant in loaded:
+            if not tenant.busy and time.monotonic() - tenant.used_at >= unload_after_seconds:
+                host.unload(tenant)
+            elif tenant.take_lesson():
+                host.spawn(tenant.learn())
+        # The model last used stays, however little is left: once unloaded, it might be refused.
+        spare = [tenant for tenant in loaded[1:] if not tenant.busy]
+        if spare and needed_bytes([tenant.claim() for tenant in host.tenants.values()]) > host.account.room_bytes:
+            host.unload(spare[-1])
+        await host.changed(pause if host.account.tenants else None)

@@ -1,0 +1,107 @@
+"""One model in memory: its plan, its two processes, and who is using it."""
+
+import asyncio
+import logging
+import math
+import time
+from dataclasses import replace
+
+from edgeserve.chat.records import Refusal
+from edgeserve.chat.renderer import Renderer
+from edgeserve.chat.service import Chat
+from edgeserve.daemon.planning import Survey
+from edgeserve.daemon.processes import resident_bytes
+from edgeserve.engine.records import EngineOptions, EngineStatus, MemoryLimit
+from edgeserve.engine.supervisor import Engine
+from edgeserve.placement import profile
+from edgeserve.placement.budget import Claim
+from edgeserve.placement.records import Plan
+
+LEARN_EVERY_SECONDS = 20
+_log = logging.getLogger(__name__)
+
+
+class Tenant:
+    loading: asyncio.Task[None]
+
+    def __init__(self, survey: Survey, plan: Plan, template: str | None) -> None:
+        self.survey, self.model, self.plan, self._template = survey, survey.model, plan, template
+        self.limit = MemoryLimit()
+        self.engine: Engine | None = None
+        # Set once it is loaded.
+        self.chat: Chat | None = None
+        self._renderer: Renderer | None = None
+        self._holders: set[object] = set()
+        self.used_at = time.monotonic()
+        self._learnt_from: EngineStatus | None = None
+        self._learnt_at = -math.inf
+        self._has_worked = False
+
+    @property
+    def fault(self) -> str | None:
+        return self.engine.fault if self.engine else None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._holders)
+
+    def hold(self, holder: object) -> None:
+        self._holders.add(holder)
+        self.used_at = time.monotonic()
+
+    def release(self, holder: object) -> None:
+        self._holders.discard(holder)
+        self.used_at, self._has_worked = time.monotonic(), True
+
+    def claim(self) -> Claim:
+        plan, resident = self.plan, resident_bytes(self.engine.pid if self.engine else None)
+        unused = None if self.busy else time.monotonic() - self.used_at
+        return Claim(plan.idle_bytes, plan.floor_bytes, plan.wanted_bytes, resident, unused)
+
+    def template_bytes(self) -> int:
+        return resident_bytes(self._renderer.pid if self._renderer else None)
+
+    def limit_memory(self, limit: MemoryLimit) -> None:
+        if self.engine and limit != self.limit:
+            self.engine.limit_memory(limit)
+        self.limit = limit
+
+    async def load(self) -> None:
+        model, plan, limit = self.model, self.plan, self.limit
+        options = EngineOptions(
+            model.path, plan.context_tokens, plan.threads, plan.kv_type, self.survey.wishes.parallel
+        )
+        self.engine = engine = await Engine.start(replace(options, memory=limit, reading=plan.reading))
+        if self.limit != limit:
+            engine.limit_memory(self.limit)
+        self._renderer = Renderer(self._template or engine.facts.chat_template, engine.facts)
+        try:
+            await self._renderer.render([])
+        except Refusal as refusal:
+            _log.warning("%s", refusal)
+        self._learnt_from = await engine.status()
+        self.chat = Chat(engine, self._renderer, model.sampling)
+
+    def take_lesson(self) -> bool:
+        """Whether it is time to `learn`. True only once for the same work."""
+        due = bool(self._has_worked and self.chat) and time.monotonic() - self._learnt_at > LEARN_EVERY_SECONDS
+        self._has_worked &= not due
+        return due
+
+    async def learn(self) -> None:
+        """Corrects the profile by the work since the last time."""
+        assert self.engine
+        after = await self.engine.status()
+        before = self._learnt_from
+        assert before
+        # An engine that does not answer reports no work at all, and a restarted one counts from zero.
+        worked = after.decode.tokens > before.decode.tokens or after.prompt.tokens > before.prompt.tokens
+        if worked or after.pid != before.pid:
+            self._learnt_from, self._learnt_at = after, time.monotonic()
+            await asyncio.to_thread(profile.learn, self.model.path, self.survey.shape, self.plan, before, after)
+
+    async def close(self) -> None:
+        if self.engine:
+            await self.engine.stop()
+        if self._renderer:
+            await self._renderer.close()
