@@ -8,12 +8,11 @@ from pathlib import Path
 from edgeserve.home import home
 from edgeserve.models.library import obtain
 from edgeserve.placement.footprint import buffer_bytes, kv_bytes, process_bytes
+from edgeserve.placement.memory import server_bytes
 from edgeserve.placement.records import Wishes
 from edgeserve.placement.shape import read_shape
 from edgeserve.sizes import describe_bytes
 from tests.support.widen import widen
-
-_DAEMON_BYTES = 110 * 10**6
 
 
 def granite(width: int = 1) -> Path:
@@ -31,7 +30,7 @@ def memory_for(path: Path, share: float) -> int:
     """For all of edgeserve's processes, with a short context and about this share of the experts."""
     shape, wishes = read_shape(path), Wishes()
     working = process_bytes(shape) + kv_bytes(shape, wishes, 512) + buffer_bytes(shape, wishes, 512)
-    return _DAEMON_BYTES + working + shape.trunk_bytes + int(share * shape.expert_bytes)
+    return server_bytes(models=1) + working + shape.trunk_bytes + int(share * shape.expert_bytes)
 
 
 def forget(path: Path) -> None:

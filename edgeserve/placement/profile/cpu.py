@@ -1,21 +1,18 @@
 """Measures RAM and the expert kernels. It loads llama.cpp, so it runs only in a child process."""
 
-import os
 import statistics
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 
-from edgeserve.errors import UserError
-from edgeserve.home import home
+from edgeserve.engine.kernels import open_launcher
 from edgeserve.placement.profile import figures
 from edgeserve.placement.profile.ledger import Figures
 from edgeserve.placement.profile.rounds import round_seconds
 from experts.ggml.rates import Experts
 from experts.ggml.workbench import Workbench
 from experts.kernels import targets
-from experts.kernels.library import CompileError, Library
+from experts.kernels.library import Library
 from experts.pages import untouched
 
 _KERNEL_SECONDS, _MEMORY_SECONDS = 0.6, 0.1
@@ -24,25 +21,15 @@ _TURNS = 3
 
 
 def measure(type_name: str, thread_counts: list[int], room_bytes: int) -> Figures:
-    try:
-        target = targets.chosen()
-    except ValueError as error:
-        raise UserError(str(error)) from None
-    library = _ready_library(target, type_name) if target else None
+    launcher = open_launcher(threads=1)
+    library = launcher.library if launcher else None
+    # Compiles and tries what the engine will need too, while this process is still small.
+    with Workbench() as bench:
+        Experts(bench, library, type_name, room_bytes=0).weight_bytes_per_s(threads=1, seconds=0)
     rates = _kernel_rates(library, type_name, thread_counts, room_bytes)
     rates[figures.MEMORY] = _memory_bytes_per_s(max(thread_counts), room_bytes)
-    return rates | ({figures.OWN_KERNELS: 1.0} if target else {})
-
-
-def _ready_library(target: targets.Target, type_name: str) -> Library | None:
-    """Compiles and tries what the engine will need too, while this process is still small."""
-    library = Library(target, Path(os.environ.get("EDGESERVE_KERNEL_CACHE") or home() / "kernels"))
-    try:
-        with Workbench() as bench:
-            Experts(bench, library, type_name, room_bytes=0).weight_bytes_per_s(threads=1, seconds=0)
-    except CompileError:
-        return None
-    return library
+    # Even if they could not be compiled just now: that may pass sooner than this measurement runs out.
+    return rates | ({figures.OWN_KERNELS: 1.0} if targets.chosen() else {})
 
 
 def _kernel_rates(library: Library | None, type_name: str, counts: list[int], room_bytes: int) -> dict[str, float]:

@@ -18,7 +18,7 @@ from experts.kernels.jobs import FLOAT_TYPES, QUANTISED_TYPES
 
 # The measuring process before it has any weights, and the weights: more than CPU caches hold, where memory allows.
 _PROCESS_BYTES, _LEAST_ROOM_BYTES, _FULL_ROOM_BYTES = 140 << 20, 16 << 20, 192 << 20
-_USUAL_TYPE = "Q4_K"
+_KERNEL_TYPES, _USUAL_TYPE = (*QUANTISED_TYPES, *FLOAT_TYPES), "Q4_K"
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,12 @@ class Subject:
 def cpu_for(model_path: Path | None, memory_bytes: int) -> Subject:
     cores, type_name = default_threads(), _weight_type(_shards(model_path)[0]) if model_path else _USUAL_TYPE
     room = min(max(memory_bytes - _PROCESS_BYTES, _LEAST_ROOM_BYTES), _FULL_ROOM_BYTES)
-    proper = shelf.cpu_file(type_name)
+    # A type without a kernel of ours is timed as the usual one, but has a file of its own for its corrections.
+    proper, timed = shelf.cpu_file(type_name), type_name if type_name in _KERNEL_TYPES else _USUAL_TYPE
     return Subject(
         proper,
         proper if room == _FULL_ROOM_BYTES else shelf.cpu_file(type_name, "in little memory"),
-        partial(isolated.call, _measure_cpu, type_name, figures.thread_counts(cores), room),
+        partial(isolated.call, _measure_cpu, timed, figures.thread_counts(cores), room),
         partial(figures.are_of_cpu, cores=cores),
     )
 
@@ -69,8 +70,8 @@ def _shards(model_path: Path) -> list[Path]:
 def _weight_type(first_shard: Path) -> str:
     """The model's main one, whose kernel has to be compiled in any case."""
     code = read_header(first_shard).metadata.get("general.file_type")
-    mix = next((kind.name for kind in LlamaFileType if kind == code), "")
-    return next((name for name in (*QUANTISED_TYPES, *FLOAT_TYPES) if f"_{name}" in mix), _USUAL_TYPE)
+    mix = next((kind.name for kind in LlamaFileType if kind == code), _USUAL_TYPE)
+    return next((name for name in _KERNEL_TYPES if f"_{name}" in mix), mix)
 
 
 def _measure_cpu(type_name: str, thread_counts: list[int], room_bytes: int) -> Figures:
