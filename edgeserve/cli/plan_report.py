@@ -1,5 +1,6 @@
 """Gathers what `plan` needs from the model's source and from this machine, and plans."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import psutil
 
 from edgeserve.daemon.claim import find_daemon
+from edgeserve.daemon.processes import resident_bytes
 from edgeserve.errors import UserError
 from edgeserve.models.outline import outline
 from edgeserve.placement.advice import advise
@@ -49,9 +51,8 @@ def plan_report(settings: Settings, assumed: Mapping[str, int]) -> dict[str, Any
 
 def _held_bytes() -> int:
     """This process's, and a running daemon's: a model that is loaded next can have both."""
-    held = psutil.Process().memory_info().rss
+    pids = [os.getpid()]
     if running := find_daemon():
-        with suppress(psutil.Error):
-            daemon = psutil.Process(running.pid)
-            held += sum(member.memory_info().rss for member in (daemon, *daemon.children(recursive=True)))
-    return held
+        with suppress(psutil.NoSuchProcess):
+            pids += [running.pid, *(child.pid for child in psutil.Process(running.pid).children(recursive=True))]
+    return sum(map(resident_bytes, pids))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from edgeserve.engine.records import Reading
 from edgeserve.errors import UserError
-from edgeserve.placement.footprint import BATCH_TOKENS, buffer_bytes, kv_bytes, process_bytes
+from edgeserve.placement.footprint import BATCH_TOKENS, buffer_bytes, kv_bytes, process_bytes, touched_kv_bytes
 from edgeserve.placement.predict import OnGpu, SpeedModel, miss_share
 from edgeserve.placement.records import Forecast, Node, Plan, Shape, Tiers, Wishes
 from edgeserve.sizes import describe_bytes
@@ -27,7 +27,7 @@ class DoesNotFit(UserError):
         lacking = describe_bytes(lacking_bytes, round_up=True)
         self._cause = f"This model does not fit in memory by {lacking}, with {context_tokens:,} tokens of context"
         self._ways_out = [f"set --context to {fitting_context} or less"] if fitting_context else []
-        self._ways_out.append("free more memory or raise --memory")
+        self._ways_out.append("give it more memory (free some, or raise --memory)")
         other = "" if fitting_context else "ask `edgeserve plan MODEL` which quantisation fits"
         super().__init__(self.wording(other))
 
@@ -45,10 +45,9 @@ class _Layout:
     context: Tiers
     working: Tiers
     experts: Tiers
-
-    @property
-    def fixed_ram_bytes(self) -> int:
-        return self.trunk.ram + self.tables.ram + self.context.ram + self.working.ram
+    # Of RAM, with the least expert cache and with the whole.
+    least_bytes: int
+    wanted_bytes: int
 
 
 def make_plan(shape: Shape, nodes: Sequence[Node], wishes: Wishes) -> Plan:
@@ -66,9 +65,9 @@ def make_plan(shape: Shape, nodes: Sequence[Node], wishes: Wishes) -> Plan:
         threads=threads,
         reading=reading,
         memory_bytes=node.cpu.memory_bytes,
-        floor_bytes=_floor_bytes(shape, node, wishes, context, context),
-        idle_bytes=_floor_bytes(shape, node, wishes, context, 0),
-        wanted_bytes=full.fixed_ram_bytes + max(shape.expert_bytes - full.experts.gpu, _least_cache(shape, node)),
+        floor_bytes=full.least_bytes,
+        idle_bytes=_lay_out(shape, node, wishes, context, 0).least_bytes,
+        wanted_bytes=full.wanted_bytes,
         trunk_bytes=full.trunk,
         table_bytes=full.tables,
         context_bytes=full.context,
@@ -109,7 +108,7 @@ def _context_tokens(shape: Shape, node: Node, wishes: Wishes) -> int:
         )
 
     def floor(tokens: int) -> int:
-        return _floor_bytes(shape, node, wishes, tokens, tokens)
+        return _lay_out(shape, node, wishes, tokens, tokens).least_bytes
 
     most = wishes.context or min(shape.trained_context, MOST_CONTEXT_TOKENS)
     choices = [*range(CONTEXT_STEP_TOKENS, most, CONTEXT_STEP_TOKENS), most]
@@ -118,14 +117,6 @@ def _context_tokens(shape: Shape, node: Node, wishes: Wishes) -> int:
     if longest is None or longest < least:
         raise DoesNotFit(floor(least) - node.cpu.memory_bytes, least, longest)
     return longest
-
-
-def _floor_bytes(shape: Shape, node: Node, wishes: Wishes, context: int, used: int) -> int:
-    return _lay_out(shape, node, wishes, context, used).fixed_ram_bytes + _least_cache(shape, node)
-
-
-def _least_cache(shape: Shape, node: Node) -> int:
-    return shape.least_cache_bytes if node.cpu.own_kernels else shape.expert_bytes
 
 
 def _lay_out(shape: Shape, node: Node, wishes: Wishes, context: int, used: int) -> _Layout:
@@ -139,13 +130,20 @@ def _lay_out(shape: Shape, node: Node, wishes: Wishes, context: int, used: int) 
     trunk = Tiers(gpu_trunk, shape.trunk_bytes - gpu_trunk)
     # Without the store, llama.cpp maps the whole file.
     tables = Tiers(ssd=shape.table_bytes) if node.cpu.own_kernels else Tiers(ram=shape.table_bytes)
-    kv = Tiers(gpu_context, max(0, kv_bytes(shape, wishes, used) - gpu_context))
-    working = Tiers(gpu_buffers, process_bytes(shape) + buffer_bytes(shape, wishes, used))
+    kv = Tiers(gpu_context, max(0, touched_kv_bytes(shape, wishes, context, used) - gpu_context))
+    working = Tiers(gpu_buffers, process_bytes(shape) + buffer_bytes(shape, wishes, context))
     gpu_experts = min(shape.expert_bytes, room)
-    spare = node.cpu.memory_bytes - trunk.ram - tables.ram - kv.ram - working.ram
-    ram_experts = min(shape.expert_bytes - gpu_experts, spare)
-    experts = Tiers(gpu_experts, ram_experts, shape.expert_bytes - gpu_experts - ram_experts)
-    return _Layout(trunk, tables, kv, working, experts)
+    rest = shape.expert_bytes - gpu_experts
+    needed = trunk.ram + tables.ram + kv.ram + working.ram
+    least = wanted = rest
+    if node.cpu.own_kernels and rest:
+        least = shape.least_cache_bytes
+        wanted = max(least, -(-shape.whole_cache_bytes * rest // shape.expert_bytes))
+    cache = min(wanted, node.cpu.memory_bytes - needed)
+    ram_experts = rest * cache // wanted if wanted else 0
+    working = Tiers(working.gpu, working.ram + cache - ram_experts)
+    experts = Tiers(gpu_experts, ram_experts, rest - ram_experts)
+    return _Layout(trunk, tables, kv, working, experts, needed + least, needed + wanted)
 
 
 def _gpu_share(tiers: Tiers) -> float:
@@ -154,7 +152,7 @@ def _gpu_share(tiers: Tiers) -> float:
 
 def _reading(shape: Shape, node: Node) -> Reading:
     # A read ends where one of an expert's three matrices does, so the rate for much larger pieces is out of reach.
-    matrix_bytes = shape.least_cache_bytes // max(1, 3 * shape.experts)
+    matrix_bytes = max(shape.layer_expert_bytes, default=0) // max(1, 3 * shape.experts)
     largest = max(2 * matrix_bytes, min(rate.reading.piece_bytes for rate in node.disk.rates))
     rates = [rate for rate in node.disk.rates if rate.reading.piece_bytes <= largest]
     best = max(rate.bytes_per_s for rate in rates)

@@ -9,7 +9,7 @@ from edgeserve.placement.footprint import BATCH_TOKENS, KV_VALUE_BYTES
 from edgeserve.placement.records import Attention, ComputeRate, Device, Limit, Node, Shape, Speed
 
 # With a share c of the experts cached, (1 - c) to this power of a token's experts are absent.
-MISS_EXPONENT = 2.1
+MISS_EXPONENT = 2.2
 # What a layer costs a decoded token beside its weights and its context: small operations, and threads that meet.
 LAYER_SECONDS = 60e-6
 # The share of a decoded token's computing that can go on while experts are read.
@@ -71,8 +71,9 @@ class SpeedModel:
         """For a token that reads `missed_bytes` of experts from the disk."""
         shape, cpu, gpu = self.shape, self._cpu(self.node.corrections.decode), self._gpu()
         fixed = shape.layers * LAYER_SECONDS * self.node.corrections.decode
-        gpu_bytes = shape.trunk_bytes * on_gpu.trunk + shape.used_expert_bytes * on_gpu.used_experts
-        cpu_bytes = shape.trunk_bytes + shape.used_expert_bytes - gpu_bytes
+        trunk = shape.trunk_bytes - shape.embedding_bytes
+        gpu_bytes = trunk * on_gpu.trunk + shape.used_expert_bytes * on_gpu.used_experts
+        cpu_bytes = trunk + shape.used_expert_bytes - gpu_bytes
         weights = fixed + cpu_bytes / cpu.weight_bytes_per_s + gpu_bytes / gpu.weight_bytes_per_s
         context = (1 - on_gpu.context) * self._attend(cpu, position) + on_gpu.context * self._attend(gpu, position)
         disk = _unhidden(self.disk_seconds(missed_bytes), OVERLAP * weights)

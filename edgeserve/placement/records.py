@@ -29,12 +29,16 @@ class Shape:
     layers: int
     trained_context: int
     vocabulary: int
-    # What every token reads: all but the routed experts and the look-up tables.
+    # All but the routed experts and what stays in the file. Every token reads it, but for an untied embedding.
     trunk_bytes: int
-    # A token reads a few rows of these, so they stay in the file.
+    embedding_bytes: int
+    # What stays in the file: a look-up table of which a token reads a few rows, and unused draft layers.
     table_bytes: int
     # All the routed experts of each layer that has any. Empty for a dense model.
     layer_expert_bytes: tuple[int, ...]
+    # The expert cache, with the padding of its slots: for the largest layer alone, and for all layers.
+    least_cache_bytes: int
+    whole_cache_bytes: int
     # In one layer: how many there are, and how many a token uses.
     experts: int
     experts_used: int
@@ -54,10 +58,6 @@ class Shape:
     def used_expert_bytes(self) -> int:
         """By one token."""
         return self.expert_bytes * self.experts_used // self.experts if self.experts else 0
-
-    @property
-    def least_cache_bytes(self) -> int:
-        return max(self.layer_expert_bytes, default=0)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from edgeserve.models import store
@@ -11,12 +12,12 @@ from edgeserve.models.gguf_header import Header, Tensor
 from edgeserve.placement.records import Shape
 from edgeserve.placement.shape_context import attention_of, state_bytes_of
 from edgeserve.placement.shape_keys import Keys
+from experts.store.pools import Pool
+from experts.store.reader import room_for
 
 IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.*)")
 ROUTED = re.compile(r"ffn_(gate|up|down|gate_up)_exps\.weight")
-EMBEDDING, OUTPUT, LAYER_EMBEDDING = "token_embd.weight", "output.weight", "per_layer_token_embd.weight"
-# llama.cpp reads a larger table row by row, and loads a smaller one.
-LAZY_ABOVE_BYTES = 4 << 30
+EMBEDDING, OUTPUT, LOOK_UP_TABLE = "token_embd.weight", "output.weight", "per_layer_token_embd.weight"
 # What our kernels' copy of an input takes for each value, when the weights are quantised.
 ENCODED_BYTES = 1.5
 RESIDUAL_COPIES = 4
@@ -44,10 +45,11 @@ def shape_of(header: Header) -> Shape:
     routed = [[t for name, t in layer.items() if experts and ROUTED.fullmatch(name)] for layer in layers]
     layer_expert_bytes = tuple(filter(None, (sum(tensor.size_bytes for tensor in layer) for layer in routed)))
     in_layers = [tensor for layer in layers for tensor in layer.values()]
-    loaded = [*in_layers, *(tensor for tensor in outside.values() if not _is_table(tensor, OUTPUT in outside))]
+    loaded = [*in_layers, *(tensor for tensor in outside.values() if tensor.name != LOOK_UP_TABLE)]
     loaded_bytes = sum(tensor.size_bytes for tensor in loaded)
     routed_weights = sum(math.prod(tensor.shape) for layer in routed for tensor in layer)
     idle_weights = routed_weights * (experts - used) // experts if experts else 0
+    least_cache_bytes, whole_cache_bytes = _cache_bytes([layer for layer in routed if layer], experts)
     names = [layer.keys() for layer in layers]
     return Shape(
         architecture=keys.architecture,
@@ -55,8 +57,12 @@ def shape_of(header: Header) -> Shape:
         trained_context=keys.count("context_length"),
         vocabulary=max(outside[EMBEDDING].shape[1:], default=0) if EMBEDDING in outside else 0,
         trunk_bytes=loaded_bytes - sum(layer_expert_bytes),
+        # With no output matrix, the embedding serves as one.
+        embedding_bytes=outside[EMBEDDING].size_bytes if outside.keys() >= {EMBEDDING, OUTPUT} else 0,
         table_bytes=sum(tensor.size_bytes for tensor in header.tensors) - loaded_bytes,
         layer_expert_bytes=layer_expert_bytes,
+        least_cache_bytes=least_cache_bytes,
+        whole_cache_bytes=whole_cache_bytes,
         experts=experts if layer_expert_bytes else 0,
         experts_used=used if layer_expert_bytes else 0,
         products=sum(math.prod(tensor.shape) for tensor in in_layers) - idle_weights,
@@ -66,11 +72,12 @@ def shape_of(header: Header) -> Shape:
     )
 
 
-def _is_table(tensor: Tensor, has_output: bool) -> bool:
-    if tensor.name == LAYER_EMBEDDING:
-        return tensor.size_bytes > LAZY_ABOVE_BYTES
-    # With no output matrix, the embedding serves as one.
-    return tensor.name == EMBEDDING and has_output
+def _cache_bytes(layers: Sequence[Sequence[Tensor]], experts: int) -> tuple[int, int]:
+    """The least and the most. The store has a pool for each size of expert, and each pool grows by chunks."""
+    slots = Counter(sum(room_for(tensor.size_bytes // experts) for tensor in layer) for layer in layers)
+    pools = [(Pool(slot_bytes, experts), count) for slot_bytes, count in slots.items()]
+    least = max((pool.chunks_for(experts) * pool.chunk_bytes for pool, _ in pools), default=0)
+    return least, sum(pool.chunks_for(count * experts) * pool.chunk_bytes for pool, count in pools)
 
 
 def _work_bytes(keys: Keys, layer: Layer, used: int) -> int:

@@ -82,12 +82,12 @@ def test_a_refusal_says_by_how_much_and_what_would_fit(hub, builds):
     options = ("--context", "1024", "--memory")
     wide = report("org/repo:F16", *options, "1GB")
     least = wide["floor_bytes"] + wide["server_bytes"]
-    message = refusal("org/repo:F16", *options, least - 20 * 10**6)
-    assert byte_count(re.search(r"by ([\d.]+ \w+),", message)[1]) == 20 * 10**6
+    tight = report("org/repo:Q4_0", *options, "1GB")["floor_bytes"] + wide["server_bytes"]
+    message = refusal("org/repo:F16", *options, tight)
+    assert 0 <= byte_count(re.search(r"by ([\d.]+ \w+),", message)[1]) - (least - tight) < 10**5
     assert "org/repo:Q4_0" in message
-    assert report("org/repo:Q4_0", *options, least - 20 * 10**6)["context_tokens"] == 1024
-    assert "no smaller quantisation fits" in refusal("org/repo:F16", *options, least - 40 * 10**6)
-    assert "look for its Q" in refusal(builds / "m-F16.gguf", *options, least - 20 * 10**6)
+    assert "no smaller quantisation fits" in refusal("org/repo:F16", *options, tight - 1)
+    assert "look for its Q" in refusal(builds / "m-F16.gguf", *options, tight)
 
 
 def test_bad_input_gets_one_sentence(hub):

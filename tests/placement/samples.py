@@ -14,9 +14,12 @@ LARGE = Shape(
     layers=48,
     trained_context=131072,
     vocabulary=151936,
-    trunk_bytes=800 * MB,
-    table_bytes=175 * MB,
+    trunk_bytes=975 * MB,
+    embedding_bytes=175 * MB,
+    table_bytes=0,
     layer_expert_bytes=(365 * MB,) * 48,
+    least_cache_bytes=380 * MB,
+    whole_cache_bytes=48 * 370 * MB,
     experts=128,
     experts_used=8,
     products=2_700 * MB,
@@ -35,7 +38,7 @@ def node(memory_bytes, rates=RATES, disk=DISK, own_kernels=True):
 @st.composite
 def shapes(draw):
     layers, experts = draw(st.integers(1, 60)), draw(st.sampled_from([0, 8, 32, 256]))
-    sizes = st.lists(st.integers(MB, GB), min_size=1, max_size=layers).map(tuple)
+    sizes = tuple(draw(st.lists(st.integers(MB, GB), min_size=1, max_size=layers))) if experts else ()
     group = st.builds(
         Attention,
         st.integers(0, 100_000),
@@ -50,8 +53,11 @@ def shapes(draw):
         trained_context=draw(st.sampled_from([100, 2048, 40000, 131072])),
         vocabulary=draw(st.integers(256, 260_000)),
         trunk_bytes=draw(st.integers(MB, 4 * GB)),
+        embedding_bytes=draw(st.integers(0, MB // 2)),
         table_bytes=draw(st.integers(0, GB)),
-        layer_expert_bytes=draw(sizes) if experts else (),
+        layer_expert_bytes=sizes,
+        least_cache_bytes=max(sizes, default=0) * 33 // 32,
+        whole_cache_bytes=sum(sizes) * 33 // 32,
         experts=experts,
         experts_used=draw(st.integers(1, 8)) if experts else 0,
         products=draw(st.integers(MB, 10 * GB)),

@@ -17,7 +17,7 @@ from edgeserve.placement import footprint
 from edgeserve.placement.planner import make_plan
 from edgeserve.placement.records import Wishes
 from edgeserve.placement.shape import read_shape, shape_of
-from experts.kernels import launch, targets
+from experts.kernels import targets
 from tests.models.samples import write_gguf
 from tests.placement.samples import GB, node
 from tests.support.tiny_models import FAMILIES, build
@@ -69,42 +69,41 @@ def test_the_estimates_match_what_llama_cpp_allocates(family, tmp_path, allocate
 
 
 @pytest.mark.skipif(not targets.chosen(), reason="no kernels for this CPU")
-def test_the_buffers_cover_our_kernels_scratch_memory(tmp_path, allocated, monkeypatch):
-    path, mapped, untouched = build("granitemoe", tmp_path / "model.gguf", expert_width=2048), [], launch.untouched
-    monkeypatch.setattr(launch, "untouched", lambda size: mapped.append(size) or untouched(size))
+def test_the_estimates_cover_our_kernels_and_the_store(tmp_path, allocated):
+    path = build("granitemoe", tmp_path / "model.gguf", expert_width=2048)
+    shape = read_shape(path)
     with llama.Model(path) as model, llama.Context(model, EngineOptions(path, 1024, 2), 8) as context:
         context.decode([llama.Run(0, 0, [7] * context.batch_tokens, 1)])
         assert context.batch_tokens == footprint.BATCH_TOKENS
-        # The launcher maps twice what it needs.
-        real = allocated()["compute"] + max(mapped) / 2
-    assert real <= footprint.buffer_bytes(read_shape(path), Wishes(), 1024) < 1.3 * real
+        real, cache = allocated()["compute"] + context.kernels.launcher.scratch_bytes, context.kernels.supply.cache
+        assert (shape.least_cache_bytes, shape.whole_cache_bytes) == (cache.least_bytes, cache.reserved_bytes)
+    assert real <= footprint.buffer_bytes(shape, Wishes(), 1024) < 1.3 * real
 
 
 def test_granite(granite):
     shape, tensors = read_shape(granite), gguf.GGUFReader(granite).tensors
     assert shape.expert_bytes == sum(tensor.n_bytes for tensor in tensors if "_exps" in tensor.name)
     # Its embedding is also its output matrix, so every token reads it.
-    assert (shape.table_bytes, shape.trunk_bytes + shape.expert_bytes) == (0, sum(t.n_bytes for t in tensors))
+    assert (shape.embedding_bytes, shape.trunk_bytes + shape.expert_bytes) == (0, sum(t.n_bytes for t in tensors))
     assert (shape.layers, shape.experts, shape.experts_used, shape.trained_context) == (24, 32, 8, 131072)
     assert shape.products == pytest.approx(0.38e9, rel=0.01)
     assert make_plan(shape, [node(16 * GB)], Wishes()).context_bytes.ram == 65536 * 49152
 
 
-def test_a_dense_model_is_all_trunk_but_its_embedding(tmp_path):
+def test_a_dense_model_is_all_trunk(tmp_path):
     path = build("llama", tmp_path / "model.gguf", "Q8_0")
     shape, sizes = read_shape(path), {tensor.name: tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors}
-    assert (shape.table_bytes, shape.trunk_bytes) == (sizes.pop("token_embd.weight"), sum(sizes.values()))
+    assert (shape.embedding_bytes, shape.trunk_bytes) == (sizes["token_embd.weight"], sum(sizes.values()))
     assert shape.expert_bytes == shape.experts == 0
 
 
-def test_draft_layers_and_large_tables_stay_in_the_file(mixtral):
+def test_draft_layers_and_look_up_tables_stay_in_the_file(mixtral):
     whole, drafting = shape_of(mixtral), shape_of(with_keys(mixtral, {"nextn_predict_layers": 1}))
     last_layer = sum(tensor.size_bytes for tensor in mixtral.tensors if tensor.name.startswith("blk.1."))
     assert drafting.table_bytes == whole.table_bytes + last_layer
     assert 2 * drafting.attention[0].kv_values == whole.attention[0].kv_values
-    for size, in_trunk in ((GB, GB), (30 * GB, 0)):
-        table = Tensor("per_layer_token_embd.weight", (256, size // 256), size)
-        assert shape_of(replace(mixtral, tensors=(*mixtral.tensors, table))).trunk_bytes == whole.trunk_bytes + in_trunk
+    table = Tensor("per_layer_token_embd.weight", (256, GB // 256), GB)
+    assert shape_of(replace(mixtral, tensors=(*mixtral.tensors, table))) == replace(whole, table_bytes=GB)
 
 
 def test_an_unknown_familys_window_is_not_counted_on(mixtral):
