@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from experts.kernels.simd.isa import look_up
+from experts.kernels.simd.isa import TAKES_UNSIGNED_BYTES, look_up
 from experts.kernels.simd.ops import filled, high_half, low_half
 from experts.kernels.simd.values import F32, I8, I32, Value, where
 
@@ -108,10 +108,12 @@ def _k_groups(words: Words, quants_at: int, fifth_bits: Sequence[Value] = ()) ->
     for group in range(8):
         if group % 2 == 0:
             packed = words(quants_at + 16 * group, 8)
-        quants = [_bits(word, 4 * (group % 2), 4) for word in packed]
+        # Where a byte may be that large, high nibbles stay in place, and their scale makes up for it exactly.
+        raised = 4 * (group % 2) if TAKES_UNSIGNED_BYTES and not fifth_bits else 0
+        quants = [_bits(word, 4 * (group % 2), 4, to=raised) for word in packed]
         if fifth_bits:
             quants = [quant | _bits(high, group, 1, to=4) for quant, high in zip(quants, fifth_bits, strict=True)]
-        yield Group(quants, step * _byte(scales, group), minimum_step * _byte(minima, group))
+        yield Group(quants, step * 0.5**raised * _byte(scales, group), minimum_step * _byte(minima, group))
 
 
 def _q4_k(words: Words) -> Iterator[Group]:

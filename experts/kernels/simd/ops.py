@@ -1,7 +1,7 @@
 """Vector operations that are the same on every instruction set."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -158,11 +158,24 @@ def _in_each_quad(first: Value, second: Value, picks: Sequence[int]) -> Value:
     )
 
 
+def _load_quads(rows: Sequence[Value], offset: Operand, count: int) -> Iterator[Value]:
+    """Vectors with four words of each row in turn."""
+    if LANES < 16 or count % 8:
+        for first in range(0, count, 4):
+            yield concatenate([load(row + offset + 4 * first, I32, 4) for row in rows])
+        return
+    # Half as many loads, and each of those needs its row's address fetched from the stack too.
+    for first in range(0, count, 8):
+        halves = [load(row + offset + 4 * first, I32, 8) for row in rows]
+        for quad in (0, 4):
+            picks = [8 * row + quad + word for row in range(4) for word in range(4)]
+            yield shuffle(concatenate(halves[:2]), concatenate(halves[2:]), picks)
+
+
 def load_columns(rows: Sequence[Value], offset: Operand, count: int = 4) -> list[Value]:
     """A transposing load: lane r of vector i is the i-th 32-bit word at `offset` in row r."""
     columns = []
-    for first in range(0, count, 4):
-        a, b, c, d = (concatenate([load(row + offset + 4 * first, I32, 4) for row in rows[i::4]]) for i in range(4))
+    for a, b, c, d in zip(*(_load_quads(rows[i::4], offset, count) for i in range(4)), strict=True):
         for picks in ((0, 4, 1, 5), (2, 6, 3, 7)):
             ab, cd = _in_each_quad(a, b, picks), _in_each_quad(c, d, picks)
             columns += [_in_each_quad(ab, cd, (0, 1, 4, 5)), _in_each_quad(ab, cd, (2, 3, 6, 7))]
