@@ -1,5 +1,6 @@
 """The engine process: commands arrive on stdin, and replies leave on stdout."""
 
+import gc
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +60,8 @@ class Worker:
         context.decode([Run(0, 0, [0], 1)])
         context.forget(0)
         self._batcher = Batcher(self._model, context, self._send)
+        # Else each full collection would walk all that has been imported, in the middle of a batch.
+        gc.freeze()
         self._send([(0, self._model.facts(context.tokens, context.threads))])
 
     def _listen(self) -> None:

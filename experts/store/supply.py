@@ -1,7 +1,6 @@
 """Supplies the kernels with experts. They call in here as each layer's routing becomes known."""
 
 import ctypes
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import ne
@@ -146,7 +145,7 @@ class Supply:
             # So many tokens will need nearly every expert.
             keys = np.argsort(-self.cache.heat.scores[layer.keys], kind="stable") + layer.first_key
         elif job.tokens <= DECODE_TOKENS and tokens and (router := self._routers.get(number)):
-            keys = router.choose(_inputs(job), math.ceil(job.slots * SURE)) + layer.first_key
+            keys = router.choose(_inputs(job), job.slots) + layer.first_key
             self._predicted = keys[layer.addresses[-1, keys - layer.first_key] == 0].tolist()
             if not (self._predicted and self.predictions.pays):
                 return False
@@ -162,9 +161,6 @@ class Supply:
         if not entry.value:
             self._fault = self._fault or StoreFault("An expert was not read: see engine.log.")
             entry.value = self._blank.ctypes.data
-
-
-SURE = 1
 
 
 def _inputs(job: ProductJob) -> np.typing.NDArray[np.float32]:
