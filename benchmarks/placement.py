@@ -1,6 +1,7 @@
 """Models that do not fit in memory, and memory that gives way. Linux only. `make bench CASES=half` runs one case."""
 
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -26,10 +27,11 @@ WARM_UP, *TASKS = (
 )
 # Repacking would copy the weights out of the mapped file. With one large batch, a prompt reads each expert once.
 SETTINGS = ("-lm mmap --no-repack -fa on -ub 2048", "-lm mmap --no-repack -fa on")
+# Short answers, since rounding may tip a close choice of words in a long one.
 QUESTIONS = (
     "What is the capital of France? Answer in one word.",
     "What is 12 + 30? Answer with the number only.",
-    "Which planet is the largest in the solar system?",
+    "Complete the sequence with one word: Monday, Tuesday, Wednesday,",
 )
 
 
@@ -127,13 +129,16 @@ def bound(width: int = 3, memory_bytes: int = 1_200_000_000, tokens: int = 4096)
                 watch.wait_until_filled(server)
                 bench_measure.Server.at(server.url).ask(prompt(words, 1), 128)
             peak = max(sample.value for sample in samples)
-            print(f"{label}: at most {peak / 1e6:.0f} MB ({peak / memory_bytes:.1%}) in {len(samples)} samples")
+            print(
+                f"{label}: at most {peak / 1e6:.0f} MB ({peak / memory_bytes:.1%}) in {len(samples)} samples",
+                flush=True,
+            )
 
 
 def pressure(width: int = 9, seconds: float = 8) -> None:
     """All the experts just fit, until another program takes half of the memory that was free before the start."""
     setup = _setup(width)
-    with ballast.leaving(memory_for(setup.model, 1.05)):
+    with ballast.leaving(memory_for(setup.model, 1.1)):
         taken = system_memory().available_bytes // 2
         print(f"\npressure: {setup.model.name}; another program takes {describe_bytes(taken)}")
         with servers.ours(setup) as server:
@@ -152,6 +157,8 @@ def _squeeze(server: servers.Server, stream: watch.Stream, taken_bytes: int, sec
     memory, held, full = system_memory(), server.resident_bytes(), watch.cached_share(server)
     # All that was taken, but for what was free beyond the reserve. A twentieth is allowed for noise.
     left = SystemMemory(memory.total_bytes, memory.available_bytes - taken_bytes).room_bytes(held) + taken_bytes // 20
+    if left >= held:
+        sys.exit("So much memory is free that edgeserve would not have to give way.")
     with watch.sampling(server.resident_bytes, 0.05) as samples:
         start = watch.now()
         with ballast.holding(taken_bytes):

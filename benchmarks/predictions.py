@@ -4,10 +4,11 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from itertools import product
+from itertools import count, product
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from edgeserve.home import home
 
 # With the answer, about the context for which a plan gives its speed.
 PROMPT_WORDS, GENERATED_TOKENS = 300, 96
-SECONDS_TO_LEARN = 1
+MOST_SECONDS_TO_LEARN = 60
 
 
 def _plan(model: Path, memory: str, kernel_cache: Path) -> dict[str, Any]:
@@ -32,7 +33,18 @@ def _speed(server: servers.Server, variant: int) -> float:
     return bench_measure.speeds([answer]).decode_speed
 
 
-def compare(widths: Sequence[int] = (1, 3, 9), shares: Sequence[float] = (1.1, 0.6, 0.3)) -> None:
+def _teach(server: servers.Server, profile: Path) -> None:
+    """Keeps the server decoding until it has corrected its profile."""
+    start = time.time()
+    for variant in count(1):
+        _speed(server, variant)
+        if any(file.stat().st_mtime > start for file in profile.glob("*.json")):
+            return
+        if time.time() > start + MOST_SECONDS_TO_LEARN:
+            sys.exit("The server never corrected its profile.")
+
+
+def compare(widths: Sequence[int] = (1, 3, 9), shares: Sequence[float] = (1.5, 0.7, 0.35)) -> None:
     """The corrected prediction has seen the answers before the one that is timed, but not that one."""
     cells = [(granite(w), f"{memory_for(granite(w), share)}B") for w, share in product(widths, shares)]
     print("\npredicted: decode in tok/s, from the first measurement alone and after live correction")
@@ -47,10 +59,9 @@ def compare(widths: Sequence[int] = (1, 3, 9), shares: Sequence[float] = (1.1, 0
             setup = servers.Setup(model, first["threads"], context=0)
             with servers.ours(setup, ["--memory", memory], kernel_cache) as server:
                 watch.wait_until_filled(server)
-                _speed(server, 0)
-                time.sleep(SECONDS_TO_LEARN)
+                _teach(server, kernel_cache / "profile")
                 plans = first, _plan(model, memory, kernel_cache)
-                measured, cached = _speed(server, 1), watch.cached_share(server)
+                measured, cached = _speed(server, 0), watch.cached_share(server)
             speeds = [plan["short"]["decode"]["tokens_per_s"] for plan in plans]
             errors.append([speed / measured - 1 for speed in speeds])
             predicted = ", ".join(f"{speed:.1f} ({speed / measured - 1:+.0%})" for speed in speeds)
