@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 import psutil
@@ -38,6 +39,7 @@ def plan_report(settings: Settings, assumed: Mapping[str, int]) -> dict[str, Any
         raise UserError(advise(refusal, model, node, wishes)) from None
     return plan.as_json() | {
         "server_bytes": server_bytes(models=1),
+        "machine": asdict(node),
         "assumed": dict(assumed),
         "model": {
             "name": model.name,

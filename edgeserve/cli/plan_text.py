@@ -22,14 +22,17 @@ def describe_plan(report: Report) -> str:
 
 
 def _summary(report: Report) -> Iterator[str]:
-    model, reading = report["model"], report["reading"]
+    model, machine, reading = report["model"], report["machine"], report["reading"]
     size = ("about " if model["estimated"] else "") + describe_bytes(model["size_bytes"])
     yield f"Model     {model['name']} ({model['architecture']}), {size}{'' if model['path'] else ', not pulled yet'}"
-    yield f"Memory    up to {describe_bytes(report['memory_bytes'] + report['server_bytes'])} of RAM"
+    memory = describe_bytes(report["memory_bytes"] + report["server_bytes"])
+    yield f"Memory    up to {memory} of RAM, read at {describe_bytes(machine['cpu']['bytes_per_s'])}/s"
     yield f"Context   {report['context_tokens']:,} tokens, {report['kv_type']} KV cache"
     yield f"Threads   {report['threads']}"
     if report["expert_bytes"]["ssd"]:
-        yield f"Disk      reads of {describe_bytes(reading['piece_bytes'])}, {reading['depth']} at a time"
+        [rate] = [rate["bytes_per_s"] for rate in machine["disk"]["rates"] if rate["reading"] == reading]
+        piece = describe_bytes(reading["piece_bytes"])
+        yield f"Disk      {describe_bytes(rate)}/s in reads of {piece}, {reading['depth']} at a time"
 
 
 def _places(report: Report) -> Iterator[str]:

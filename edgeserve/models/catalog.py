@@ -66,7 +66,7 @@ def spec_for(repository: str, tag: str) -> str:
 
 
 def recommend(memory_bytes: int, disk_bytes: int) -> Offer | None:
-    """The largest recommended model whose weights fit in memory, and whose download fits on the disk."""
+    """The largest recommended model whose download fits on the disk, and that needs no reads from it to decode."""
     for entry in reversed(entries().values()):
         for quant in entry.sizes_gb if entry.recommend else ():
             weights = download = disk = entry.size_bytes(quant)

@@ -6,7 +6,7 @@ from experts.pages import LARGE_PAGE
 
 BATCH_TOKENS = 1024
 # Python, llama.cpp and the kernels before any model, and what the engine keeps free for small allocations.
-PROCESS_BYTES = 185 * 10**6
+PROCESS_BYTES = 160 * 10**6
 # llama.cpp's tables for the tokeniser, for each token of the vocabulary.
 TOKENISER_BYTES = 400
 KV_VALUE_BYTES: dict[KvType, float] = {"f16": 2, "q8_0": 34 / 32}

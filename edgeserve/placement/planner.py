@@ -157,7 +157,8 @@ def _reading(shape: Shape, node: Node) -> Reading:
     rates = [rate for rate in node.disk.rates if rate.reading.piece_bytes <= largest]
     best = max(rate.bytes_per_s for rate in rates)
     tied = [rate.reading for rate in rates if rate.bytes_per_s >= best * (1 - TIE)]
-    return min(tied, key=lambda reading: (reading.depth, -reading.piece_bytes))
+    # With one thread, the disk would idle between reads whenever the kernels keep the cores busy.
+    return min(tied, key=lambda reading: (reading.depth == 1, reading.depth, -reading.piece_bytes))
 
 
 def _threads(shape: Shape, node: Node, wishes: Wishes, reading: Reading) -> int:

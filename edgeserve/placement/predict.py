@@ -11,11 +11,13 @@ from edgeserve.placement.records import Attention, ComputeRate, Device, Limit, N
 # With a share c of the experts cached, (1 - c) to this power of a token's experts are absent.
 MISS_EXPONENT = 2.2
 # What a layer costs a decoded token beside its weights and its context: small operations, and threads that meet.
-LAYER_SECONDS = 60e-6
-# The share of a decoded token's computing that can go on while experts are read.
-OVERLAP = 0.4
-# Attention multiplies 16-bit values, at half the rate of the weights' 8-bit products.
-ATTENTION_COST = 2
+LAYER_SECONDS = 100e-6
+# What a layer that lacks any expert costs beside the bytes: starting the reads, and waking threads when they end.
+STALL_SECONDS = 1e-3
+# The share of a decoded token's computing that goes on while experts are read.
+OVERLAP = 0.1
+# The time of one of attention's 16-bit products, over that of one of the weights' 8-bit products.
+ATTENTION_COST = 1.5
 # A prompt's time over that of its matrix products alone.
 PROMPT_OVERHEAD = 1.4
 
@@ -76,7 +78,7 @@ class SpeedModel:
         cpu_bytes = trunk + shape.used_expert_bytes - gpu_bytes
         weights = fixed + cpu_bytes / cpu.weight_bytes_per_s + gpu_bytes / gpu.weight_bytes_per_s
         context = (1 - on_gpu.context) * self._attend(cpu, position) + on_gpu.context * self._attend(gpu, position)
-        disk = _unhidden(self.disk_seconds(missed_bytes), OVERLAP * weights)
+        disk = self._stall_seconds(missed_bytes) + _unhidden(self.disk_seconds(missed_bytes), OVERLAP * weights)
         return Time({"weights": weights, "context": context, "disk": disk})
 
     def prompt(self, position: float, missed_bytes: float = 0, on_gpu: OnGpu = NOTHING) -> Time:
@@ -90,9 +92,14 @@ class SpeedModel:
         times = []
         for rate, upload in choices:
             compute, context = shape.products * PROMPT_OVERHEAD / rate.products_per_s, attention / rate.products_per_s
-            disk = max(0, self.disk_seconds(missed_bytes) - compute - context - upload)
+            disk = _unhidden(self.disk_seconds(missed_bytes), compute + context + upload)
             times.append(Time({"compute": compute, "context": context, "weights": upload, "disk": disk}))
         return min(times, key=lambda time: time.seconds)
+
+    def _stall_seconds(self, missed_bytes: float) -> float:
+        shape = self.shape
+        all_there = max(0, 1 - missed_bytes / shape.used_expert_bytes) ** shape.experts_used if missed_bytes else 1
+        return (1 - all_there) * len(shape.layer_expert_bytes) * STALL_SECONDS * self.node.corrections.disk
 
     def _attend(self, rate: ComputeRate, position: float) -> float:
         values = sum(group.kv_values * _seen(group, position) for group in self.shape.attention)

@@ -108,7 +108,7 @@ def test_threads_that_gain_nothing_are_left_idle():
 
 
 def test_reads_are_as_shallow_as_the_disk_allows_and_no_longer_than_a_matrix():
-    table = {(1 << 18, 8): 2e9, (1 << 20, 1): 1e9, (1 << 20, 4): 3e9, (1 << 20, 16): 3.05e9, (1 << 23, 4): 5e9}
+    table = {(1 << 18, 8): 2e9, (1 << 20, 1): 3e9, (1 << 20, 4): 3e9, (1 << 20, 16): 3.05e9, (1 << 23, 4): 5e9}
     disk = [DiskRate(Reading(*reading), rate) for reading, rate in table.items()]
     assert make_plan(LARGE, [node(8 * GB, disk=disk)], Wishes()).reading == Reading(1 << 20, 4)
 
