@@ -19,9 +19,10 @@ async def report(front: Front) -> dict[str, Any]:
     """The keys of the model last used are repeated at the top."""
     memory = memory_report(front.host.account)
     models = await asyncio.gather(*map(_model_report, front.host.loaded()))
-    daemon = {"state": front.state, "version": version("edgeserve"), "pid": os.getpid()}
+    daemon: dict[str, Any] = {"state": front.state, "version": version("edgeserve"), "pid": os.getpid()}
     default = front.host.default and front.host.default.name
-    return daemon | (models[0] if models else NO_MODEL) | {"memory": memory, "default_model": default, "models": models}
+    daemon |= {"memory": memory, "default_model": default, "waiting_for_models": front.host.waiting_requests()}
+    return daemon | (models[0] if models else NO_MODEL) | {"models": models}
 
 
 def memory_report(account: Account) -> dict[str, int | None]:

@@ -49,6 +49,8 @@ def describe_status(report: dict[str, Any]) -> str:
     }
     if report["state"] == "ready" and not report["models"]:
         rows["Model"] = f"none loaded: a request loads {report['default_model'] or 'the one that it names'}"
+    if waiting := report["waiting_for_models"]:
+        rows["Queue"] = f"{waiting} waiting for room for a model"
     blocks = [rows, *map(_model_rows, report["models"])]
     return "\n\n".join("\n".join(f"{name:<9} {value}" for name, value in block.items()) for block in blocks)
 

@@ -6,7 +6,7 @@ import time
 from edgeserve.daemon.processes import resident_bytes
 from edgeserve.daemon.tenant import Tenant
 from edgeserve.placement import budget
-from edgeserve.placement.governor import LEAST_PAUSE_SECONDS, Governor, Observation, govern
+from edgeserve.placement.governor import LEAST_PAUSE_SECONDS, Governor, Observation, govern, pause_seconds
 from edgeserve.placement.memory import server_bytes, system_memory, usable_bytes
 
 
@@ -39,7 +39,7 @@ class Account:
         settled = limits == [tenant.limit for tenant in self.tenants]
         for tenant, limit in zip(self.tenants, limits, strict=True):
             tenant.limit_memory(limit)
-        return seen.pause_seconds if settled else LEAST_PAUSE_SECONDS
+        return pause_seconds(self._governor, seen) if settled else LEAST_PAUSE_SECONDS
 
     def is_crowded(self) -> bool:
         """Whether the bound could be passed, if the busy engines grew before the others have shrunk."""

@@ -55,6 +55,10 @@ class Host:
         """The most recently used first."""
         return sorted((tenant for tenant in self.tenants.values() if tenant.chat), key=lambda tenant: -tenant.used_at)
 
+    def waiting_requests(self) -> int:
+        """Those that wait for room, or for their turn to ask for it."""
+        return sum(party.requests for party in self._parties.values())
+
     @asynccontextmanager
     async def use(self, model: LocalModel) -> AsyncIterator[Tenant]:
         """The model stays loaded meanwhile. A UserError says why it could not be loaded."""

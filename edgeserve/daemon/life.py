@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from edgeserve.api.server import HttpServer
 
 SECONDS_TO_END_FETCH = 3
+SECONDS_TO_PLAN = 0.15
 
 
 class AlreadyReported(Exception):
@@ -81,7 +82,10 @@ async def _open(front: Front, settings: Settings, listener: socket.socket) -> "H
 
         return HttpServer(front, settings.allow_origin, read_token())
 
-    # Importing the web framework takes about as long as loading a model, so the two overlap.
+    # Importing the web framework takes about as long as loading a model, so the two overlap. Planning goes first,
+    # since the engine waits for it and the import would slow it down.
+    if settings.model:
+        await front.host.changed(SECONDS_TO_PLAN)
     server = await asyncio.to_thread(build)
     await server.start(listener)
     return server

@@ -36,7 +36,9 @@ class Survey:
         return self._plan(max(memory_bytes, running.floor_bytes), wishes)
 
     def forecast(self, plan: Plan, used_tokens: float) -> Forecast:
-        model = SpeedModel(self.shape, self.node.with_memory(plan.memory_bytes), plan.threads, plan.reading, plan.kv_type)
+        model = SpeedModel(
+            self.shape, self.node.with_memory(plan.memory_bytes), plan.threads, plan.reading, plan.kv_type
+        )
         return forecast(model, self.wishes, plan.context_tokens, min(max(round(used_tokens), 1), plan.context_tokens))
 
     def _plan(self, memory_bytes: int, wishes: Wishes) -> Plan:

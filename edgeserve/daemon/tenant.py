@@ -31,6 +31,7 @@ class Tenant:
         # Set once it is loaded.
         self.chat: Chat | None = None
         self._renderer: Renderer | None = None
+        self._checking: asyncio.Task[None] | None = None
         self._holders: set[object] = set()
         self.used_at = time.monotonic()
         self._learnt_from: EngineStatus | None = None
@@ -75,10 +76,8 @@ class Tenant:
         if self.limit != limit:
             engine.limit_memory(self.limit)
         self._renderer = Renderer(self._template or engine.facts.chat_template, engine.facts)
-        try:
-            await self._renderer.render([])
-        except Refusal as refusal:
-            _log.warning("%s", refusal)
+        # Not waited for: the model is ready a fifth of a second sooner, and a first render queues behind it.
+        self._checking = asyncio.create_task(_check_template(self._renderer))
         self._learnt_from = await engine.status()
         self.chat = Chat(engine, self._renderer, model.sampling)
 
@@ -101,7 +100,17 @@ class Tenant:
             await asyncio.to_thread(profile.learn, self.model.path, self.survey.shape, self.plan, before, after)
 
     async def close(self) -> None:
+        if self._checking:
+            self._checking.cancel()
+            await asyncio.wait([self._checking])
         if self.engine:
             await self.engine.stop()
         if self._renderer:
             await self._renderer.close()
+
+
+async def _check_template(renderer: Renderer) -> None:
+    try:
+        await renderer.render([])
+    except Refusal as refusal:
+        _log.warning("%s", refusal)

@@ -17,9 +17,9 @@ LEAST_CALM_SECONDS, MOST_CALM_SECONDS = 2.0, 64.0
 HASTY_WITHIN_SECONDS = 30.0
 # Each step takes half of the free room, or all of a small remainder.
 GROW_EVERY_SECONDS = 1.0
-# The next look comes before a program that allocates this fast could reach the reserve.
+# The next look comes before a program that allocates this fast could take three quarters of the reserve.
 FASTEST_BYTES_PER_S = 8e9
-LEAST_PAUSE_SECONDS, MOST_PAUSE_SECONDS = 0.1, 1.0
+LEAST_PAUSE_SECONDS, CALM_PAUSE_SECONDS, MOST_PAUSE_SECONDS = 0.1, 0.3, 1.0
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,6 @@ class Observation:
     @property
     def reserve_bytes(self) -> int:
         return self.memory.reserve_bytes(self.held_bytes)
-
-    @property
-    def pause_seconds(self) -> float:
-        seconds = (self.memory.available_bytes - self.reserve_bytes) / FASTEST_BYTES_PER_S
-        return min(max(seconds, LEAST_PAUSE_SECONDS), MOST_PAUSE_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -75,6 +70,12 @@ def govern(governor: Governor | None, seen: Observation) -> Governor:
     if expected > governor.budget_bytes + slack:
         return _grow(governor, seen.at, expected, slack)
     return replace(governor, calm=None)
+
+
+def pause_seconds(governor: Governor, seen: Observation) -> float:
+    """Until the next look. Room counts as calm only if it is watched closely enough to see a short burst."""
+    seconds = (seen.memory.available_bytes - seen.reserve_bytes / 4) / FASTEST_BYTES_PER_S
+    return min(max(seconds, LEAST_PAUSE_SECONDS), CALM_PAUSE_SECONDS if governor.calm else MOST_PAUSE_SECONDS)
 
 
 def _expected_fall(recent: tuple[tuple[float, int], ...]) -> int:

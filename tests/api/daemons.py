@@ -31,7 +31,7 @@ class Home:
     """Runs commands as a user does, and knows every process that they left running."""
 
     def __init__(self, path):
-        self.path = path
+        self.path, self.command = path, COMMAND
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("EDGESERVE_")}
         inherited["EDGESERVE_KERNEL_CACHE"] = os.environ["EDGESERVE_KERNEL_CACHE"]
         # Other programs' models are served too, so the developer's own must be out of sight.
@@ -48,7 +48,7 @@ class Home:
 
     def start(self, *arguments, **options):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        command = [*COMMAND, *map(str, arguments)]
+        command = [*self.command, *map(str, arguments)]
         return subprocess.Popen(command, env=self.env, encoding="utf-8", start_new_session=True, **streams | options)
 
     def run(self, *arguments, piped=""):
@@ -73,6 +73,14 @@ class Home:
                 if process.pid != os.getpid() and process.environ().get("EDGESERVE_HOME") == str(self.path):
                     found.append(process)
         return found
+
+    def engines(self):
+        pids = set()
+        for process in self.processes():
+            with suppress(psutil.Error):
+                if "edgeserve.engine.worker" in process.cmdline():
+                    pids.add(process.pid)
+        return pids
 
 
 class Daemon:
@@ -101,13 +109,16 @@ class Daemon:
     def status(self):
         return self.http.get("/edgeserve/status").json()
 
+    def stop_quietly(self):
+        self.process.terminate()
+        # Whatever the tests sent, it logged nothing: no traceback, and no prompt.
+        assert self.process.communicate(timeout=PATIENCE_SECONDS) == ("", "")
+        assert not self.home.processes()
+
 
 @contextmanager
 def serving(path, *arguments):
     with Home(path) as home:
         daemon = home.up(*arguments)
         yield daemon
-        daemon.process.terminate()
-        # Whatever the tests sent, it logged nothing: no traceback, and no prompt.
-        assert daemon.process.communicate(timeout=PATIENCE_SECONDS) == ("", "")
-        assert not home.processes()
+        daemon.stop_quietly()

@@ -35,9 +35,29 @@ def test_settings_survive_the_way_to_a_detached_daemon(monkeypatch):
     assert load_settings() == settings
 
 
+@pytest.mark.parametrize(("memory", "unload_after"), [("auto", "never"), ("1.5 GiB", "1.5s")])
+def test_options_still_win_over_the_file_in_a_detached_daemon(config, monkeypatch, memory, unload_after):
+    config.write_text('memory = "8GB"\nunload-after = "1h"')
+    assert (load_settings().memory, load_settings().unload_after) == (8 * 10**9, 3600)
+    settings = load_settings(memory=memory, unload_after=unload_after)
+    for name, value in settings.as_environment().items():
+        monkeypatch.setenv(name, value)
+    assert load_settings() == settings
+
+
+@pytest.mark.parametrize("text", ["90m", "1h30m", "1.5 H", "5400s", " 1 hour 30 mins "])
+def test_times(text):
+    assert load_settings(unload_after=text).unload_after == 5400
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"memory": "8"}, "--memory.*8GB"),
+        ({"memory": "0GB"}, "--memory.*auto"),
+        ({"unload_after": "30"}, "--unload-after.*30m"),
+        ({"unload_after": "5000ms"}, "--unload-after.*30m"),
+        ({"unload_after": "0s"}, "--unload-after.*never"),
         ({"context": "lots"}, "--context.*32k"),
         ({"port": "70000"}, "--port.*65535"),
         ({"kv_type": "q4"}, "--kv-type.*q8_0"),
