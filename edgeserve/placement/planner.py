@@ -15,8 +15,8 @@ MOST_CONTEXT_TOKENS, CONTEXT_STEP_TOKENS = 65536, 1024
 SHORT_CONTEXT_TOKENS = 256
 # Threads are chosen for this mix of work.
 PROMPT_TOKENS_PER_DECODED = 4
-# Measurements this close count as equal, and the choice that asks less of the machine wins.
-TIE = 0.05
+# Measurements this close count as equal.
+TIE = 0.1
 
 
 class DoesNotFit(UserError):
@@ -168,4 +168,5 @@ def _threads(shape: Shape, node: Node, wishes: Wishes, reading: Reading) -> int:
         return decode.seconds + PROMPT_TOKENS_PER_DECODED * prompt.seconds
 
     times = {rate.threads: seconds(rate.threads) for rate in node.cpu.rates}
-    return min(threads for threads, time in times.items() if time <= min(times.values()) * (1 + TIE))
+    # Whatever else ran during a measurement made many threads look worse than they are.
+    return max(threads for threads, time in times.items() if time <= min(times.values()) * (1 + TIE))

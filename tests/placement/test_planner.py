@@ -99,12 +99,13 @@ def test_without_our_kernels_a_model_must_fit_whole():
     assert plan.expert_bytes.ssd == plan.table_bytes.ssd == 0 and plan.floor_bytes == plan.wanted_bytes
 
 
-def test_threads_that_gain_nothing_are_left_idle():
-    rates = [ComputeRate(2, 20e9, 4e11), ComputeRate(8, 40e9, 16e11), ComputeRate(16, 39e9, 17e11)]
+def test_threads_that_slow_the_others_down_are_left_idle():
+    rates = [ComputeRate(2, 20e9, 4e11), ComputeRate(8, 40e9, 16e11), ComputeRate(16, 30e9, 14e11)]
     plans = [make_plan(LARGE, [node(64 * GB, rates)], Wishes(threads=threads)) for threads in (1, 2, 5, None)]
     assert [plan.threads for plan in plans] == [1, 2, 5, 8]
     speeds = [plan.short.decode.tokens_per_s for plan in plans]
     assert speeds == sorted(set(speeds))
+    assert make_plan(LARGE, [node(64 * GB, [*rates[:2], ComputeRate(16, 39e9, 16e11)])], Wishes()).threads == 16
 
 
 def test_reads_are_as_shallow_as_the_disk_allows_and_no_longer_than_a_matrix():
