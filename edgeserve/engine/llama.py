@@ -266,7 +266,7 @@ class Context(AbstractContextManager["Context"]):
         self._cells_used = max(self._cells_used, cells)
         self._model.files.check()
         if self.kernels:
-            self.kernels.supply.check()
+            self.kernels.supply.end_batch()
             self.kernels.weights.release_looked_up_rows()
         row = ctypes.POINTER(ctypes.c_float * self._model.vocabulary_size)
         rows = (ctypes.cast(ll.llama_get_logits_ith(self._handle, index), row) for index in outputs)

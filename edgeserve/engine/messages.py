@@ -1,11 +1,10 @@
 """What the daemon and its engine process say to each other, over a pipe that only they hold."""
 
-import asyncio
 import pickle
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from edgeserve.engine.records import (
     Finish,
@@ -18,6 +17,9 @@ from edgeserve.engine.records import (
     Token,
     Work,
 )
+
+if TYPE_CHECKING:
+    import asyncio
 
 # A resumed request that has come this far without another crash is no longer a suspect.
 TOKENS_TO_CLEAR_SUSPICION = 32
@@ -87,6 +89,6 @@ def read(stream: IO[bytes]) -> Any:
     return pickle.loads(stream.read(*_LENGTH.unpack(header)))
 
 
-async def receive(stream: asyncio.StreamReader) -> Any:
+async def receive(stream: "asyncio.StreamReader") -> Any:
     """Raises EOFError once the other side has gone."""
     return pickle.loads(await stream.readexactly(*_LENGTH.unpack(await stream.readexactly(_LENGTH.size))))

@@ -4,6 +4,8 @@ import gc
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 from queue import SimpleQueue
 from typing import IO
 
@@ -95,6 +97,9 @@ class Worker:
 
 
 def main() -> None:
+    # If a program takes memory faster than the cache gives it up, Linux should end us and not it. Streams resume.
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("500")
     try:
         Worker(sys.stdin.buffer, private_stdout()).run()
     except Exception:

@@ -53,9 +53,12 @@ class Supplier(NamedTuple):
 
     # wait(the address of an entry) returns once the entry is filled.
     wait: int = 0
-    # routed(the job's address) is called once the routing is known, if the integer at `routing_wanted` is not 0.
+    # routed(the job's address) is called after routing if the integer at `always` is not 0, or an expert is absent
+    # from any of the layer's tables, which lie one after another.
     routed: int = 0
-    routing_wanted: int = 0
+    always: int = 0
+    tables: int = 0
+    table_count: int = 0
     layer: int = 0
     # A 64-bit count for each expert, of the tokens that it took.
     use: int = 0

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from experts.kernels.jobs import BUNDLE_TOKENS, PANEL_BYTES_PER_ROW, Activation, ProductJob
-from experts.kernels.routing import bundle, put_absent_last, route
+from experts.kernels.routing import bundle, lacks_an_expert, put_absent_last, route
 from experts.kernels.simd.ops import CACHE_LINE, VECTOR, call_address, fma, load, maximum, prefetch, sigmoid, store
 from experts.kernels.simd.tracing import floats, int64s, jit, record_at, traced
 from experts.kernels.simd.values import Value, where
@@ -64,7 +64,7 @@ def _prepare(_: int, thread: int, threads: int, address: int) -> None:
             call_address(job.encode, source, job.columns, job.encoded + row * job.slab_bytes, job.slab_stride)
     if thread == 0:
         route(job)
-        if job.routed and int64s(job.routing_wanted)[0]:
+        if job.routed and (int64s(job.always)[0] or lacks_an_expert(job)):
             call_address(job.routed, address)
             # A mix must add its experts in one order, whichever of them are there.
             if not job.shares:

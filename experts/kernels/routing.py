@@ -67,6 +67,15 @@ def _add_bundles(job: Any, index: int, expert: int, start: int, count: int) -> i
 
 
 @jit
+def lacks_an_expert(job: Any) -> bool:
+    for index in range(job.bundle_count):
+        for table in range(job.table_count):
+            if not int64s(job.tables)[table * job.experts + bundle(job, index).expert]:
+                return True
+    return False
+
+
+@jit
 def put_absent_last(job: Any) -> None:
     """Experts that are there are computed while the others arrive. Those keep the order in which they are read."""
     end = job.bundle_count

@@ -96,7 +96,7 @@ class ExpertCache:
         return list(missing)
 
     def fill(self, most_bytes: int) -> bool:
-        """In place of a `guess`: reads the hottest absent experts into free slots. False if there is none to read."""
+        """Between batches: reads the hottest absent experts into free slots. False if there is none to read."""
         free = {size: int(np.count_nonzero(pool.owners == FREE)) for size, pool in self._pools.items()}
         if not any(free.values()) and ABSENT in self._slots:
             return False

@@ -8,6 +8,7 @@ _HALF_LIVES = np.array([[1.0], [12.0], [256.0]])
 _WEIGHTS = np.array([0.15, 0.5, 0.35])
 # However long, a prompt counts as this many tokens. So it cannot wipe out what generation has shown.
 _LONGEST_BATCH = 16
+_STEPS = 1 - 0.5 ** (np.arange(_LONGEST_BATCH + 1) / _HALF_LIVES)
 # Keeps an unused expert's averages clear of subnormal numbers, which are slow.
 _FLOOR = 1e-12
 
@@ -26,8 +27,8 @@ class Heat:
     def recall(self, lasting: NDArray[np.floating]) -> None:
         self._averages[:] = self.scores[:] = lasting
 
-    def note(self, layer: slice, counts: NDArray[np.int64], tokens: float) -> None:
-        """`counts` says how many of that many tokens took each of the layer's experts."""
-        averages = self._averages[:, layer]
-        averages += (counts / tokens + _FLOOR - averages) * (1 - 0.5 ** (min(tokens, _LONGEST_BATCH) / _HALF_LIVES))
-        self.scores[layer] = _WEIGHTS @ averages
+    def note(self, keys: slice, counts: NDArray[np.int64], tokens: float | NDArray[np.float64]) -> None:
+        """`counts` says how many of that many tokens took each of these experts. With no tokens, nothing changes."""
+        averages, steps = self._averages[:, keys], np.minimum(np.ceil([tokens]), _LONGEST_BATCH).astype(int).ravel()
+        averages += (counts / (tokens + _FLOOR) + _FLOOR - averages) * _STEPS[:, steps]
+        self.scores[keys] = _WEIGHTS @ averages

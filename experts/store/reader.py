@@ -73,8 +73,9 @@ class Reader(AbstractContextManager["Reader"]):
         with self._work:
             queued = {*self._needed, *self._guessed}
             queue.extend(r for r in reads if r.begun_bytes < r.length and r not in queued and not self.fault)
+            # Each thread that finds work wakes the next. All at once, they would only fight over the interpreter.
             if queue:
-                self._work.notify_all()
+                self._work.notify()
 
     def _serve(self) -> None:
         # Files of its own: Windows has no read that leaves a shared position alone.
@@ -95,6 +96,8 @@ class Reader(AbstractContextManager["Reader"]):
             last = read.length - start < 1.5 * self._piece_bytes
             end = read.begun_bytes = queue.popleft().length if last else start + self._piece_bytes
             read.pieces_under_way += 1
+            if self._needed or self._guessed:
+                self._work.notify()
             self._under_way += 1
             if self._under_way == 1:
                 self._busy_since = time.perf_counter()

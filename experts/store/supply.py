@@ -1,4 +1,4 @@
-"""Supplies the kernels with experts. They call in here as each layer's routing becomes known."""
+"""Supplies the kernels with experts. They call in here once a layer's routing is known."""
 
 import ctypes
 from collections.abc import Callable, Mapping
@@ -17,6 +17,8 @@ from experts.store.reader import Reader
 
 # A request that arrives during a fill waits for no more than this to be read.
 _FILL_BYTES = 32 << 20
+# A prediction costs each layer about half of this. It pays where a layer's misses keep the disk busy for longer.
+_LOOK_AHEAD_SECONDS = 4e-4
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 
 
@@ -43,9 +45,10 @@ class Supply:
         self._predicted: list[int] = []
         self._read_ahead: set[int] = set()
         self.predictions, self.misses = TrackRecord(), Misses()
-        # While every expert is there and nothing is to be reviewed, the kernels do not call.
-        self._wanted = ctypes.c_int64(1)
-        self._whole, self._review_due = False, True
+        # Unless this is set, the kernels call only for a layer that lacks an expert.
+        self._every_layer = ctypes.c_int64(1)
+        self._whole, self._review_due, self._looks_ahead = False, True, False
+        self._read_seconds = self._layer_read_seconds = 0.0
         self._fault: Exception | None = None
         # After a fault, kernels finish on these zeros. Their result is thrown away.
         self._blank = np.frombuffer(untouched(int(self.cache.expert_bytes.max(initial=1))), np.uint8)
@@ -59,52 +62,68 @@ class Supply:
         """For each of a layer's products in turn. The first of them counts the use, and has the experts fetched."""
         first, self._tokens[number] = number not in self._tokens, tokens
         routed, wait = (ctypes.cast(callback, ctypes.c_void_p).value or 0 for callback in self._callbacks)
-        use = self.use[self.layers[number].keys].ctypes.data
-        return Supplier(wait, routed, ctypes.addressof(self._wanted), number, use) if first else Supplier(wait)
+        if not first:
+            return Supplier(wait)
+        layer, always = self.layers[number], ctypes.addressof(self._every_layer)
+        tables = layer.addresses.ctypes.data, len(layer.addresses)
+        return Supplier(wait, routed, always, *tables, number, self.use[layer.keys].ctypes.data)
 
     def review(self) -> None:
         """Any thread may call this, when `room` would have a new answer."""
         self._review_due = True
-        self._wanted.value = 1
+        self._every_layer.value = 1
 
     def check(self) -> None:
         """Raises if what was computed since the last check cannot be trusted."""
         if fault := self._reader.fault or self._fault:
             raise fault
 
+    def end_batch(self) -> None:
+        self.check()
+        if self._whole:
+            return
+        self.catch_up()
+        read_seconds, self._read_seconds = self._reader.read_seconds - self._read_seconds, self._reader.read_seconds
+        if not self._is_prompt:
+            self._layer_read_seconds += (read_seconds / len(self.layers) - self._layer_read_seconds) / 8
+        self.cache.fill(_FILL_BYTES)
+        self._choose_when_to_be_called()
+
     def fit(self) -> None:
         """Makes the review that is due, if any. Only between batches, or from a callback."""
-        if not self._review_due:
-            return
-        self._review_due = False
-        if self._whole:
+        if self._review_due:
+            self._review_due = False
             self.catch_up()
-        self.cache.resize(self._room())
-        self._see_if_whole()
+            self.cache.resize(self._room())
+            self._choose_when_to_be_called()
 
     def fill(self) -> bool:
         """Between batches: reads some experts into free room. False once there is no more to read."""
         if more := self.cache.fill(_FILL_BYTES):
             self._reader.wait()
+        self._read_seconds = self._reader.read_seconds
         self.check()
-        self._see_if_whole()
+        self._choose_when_to_be_called()
         return more
 
     def catch_up(self) -> None:
-        for layer in self.layers.values():
-            self._note_use(layer)
+        """Tells the policy of the use that the kernels have counted without calling."""
+        if self.layers:
+            counts, sizes = self.use - self._noted, [layer.experts for layer in self.layers.values()]
+            self._noted += counts
+            tokens = np.add.reduceat(counts, [layer.first_key for layer in self.layers.values()]) / self._slots
+            self.cache.heat.note(slice(None), counts, np.repeat(tokens, sizes))
 
-    def _see_if_whole(self) -> None:
+    @property
+    def _is_prompt(self) -> bool:
+        return max(self._tokens.values(), default=0) > DECODE_TOKENS
+
+    def _choose_when_to_be_called(self) -> None:
         self._whole = bool(self.cache.present().all())
-        self._wanted.value = not self._whole
+        self._looks_ahead = not self._whole and (self._is_prompt or self._layer_read_seconds > _LOOK_AHEAD_SECONDS)
+        self._every_layer.value = self._looks_ahead
         if self._review_due:
-            self._wanted.value = 1
-
-    def _note_use(self, layer: Layer) -> None:
-        counts = self.use[layer.keys] - self._noted[layer.keys]
-        if total := int(counts.sum()):
-            self._noted[layer.keys] += counts
-            self.cache.heat.note(layer.keys, counts, total / self._slots)
+            self._every_layer.value = 1
 
     def _guarded(self, function: Callable[[int], None]) -> Callable[[int], None]:
         def guarded(argument: int) -> None:
@@ -119,17 +138,17 @@ class Supply:
     def _routed(self, job_address: int) -> None:
         job = ProductJob.from_address(job_address)
         layer, self._slots = self.layers[job.layer], job.slots
-        self._note_use(layer)
-        self.fit()
-        if self._whole:
-            return
+        if self._review_due:
+            self.fit()
+        else:
+            # At once, or the next miss would evict what this one brings.
+            self.cache.heat.note(layer.keys, self.use[layer.keys] - self._noted[layer.keys], job.tokens)
+            self._noted[layer.keys] = self.use[layer.keys]
         ends = (ctypes.c_int64 * layer.experts).from_address(job.expert_ends)[:]
         needed = np.flatnonzero(list(map(ne, ends, [0, *ends]))) + layer.first_key
         self._count_misses(needed, self.cache.need(layer, needed))
-        if (following := self._following.get(job.layer)) is None or not self._look_ahead(job, following, needed):
-            self.cache.fill(_FILL_BYTES)
-        if following is None:
-            self._see_if_whole()
+        if self._looks_ahead and (following := self._following.get(job.layer)) is not None:
+            self._look_ahead(job, following, needed)
 
     def _count_misses(self, needed: Keys, missing: list[int]) -> None:
         wanted = set(needed.tolist())
@@ -139,7 +158,7 @@ class Supply:
         self.predictions.score(len(wanted.intersection(self._predicted)), len(self._predicted))
         self._predicted, self._read_ahead = [], set()
 
-    def _look_ahead(self, job: ProductJob, number: int, spared: Keys) -> bool:
+    def _look_ahead(self, job: ProductJob, number: int, spared: Keys) -> None:
         layer, tokens = self.layers[number], self._tokens.get(number, 0)
         if tokens * job.slots >= 2 * layer.experts:
             # So many tokens will need nearly every expert.
@@ -148,11 +167,10 @@ class Supply:
             keys = router.choose(_inputs(job), job.slots) + layer.first_key
             self._predicted = keys[layer.addresses[-1, keys - layer.first_key] == 0].tolist()
             if not (self._predicted and self.predictions.pays):
-                return False
+                return
         else:
-            return False
+            return
         self._read_ahead = set(self.cache.guess(layer, keys, spared))
-        return bool(self._read_ahead)
 
     def _await(self, entry_address: int) -> None:
         """Sleeps, which leaves a core to the threads that read."""
