@@ -17,6 +17,8 @@ SHORT_CONTEXT_TOKENS = 256
 PROMPT_TOKENS_PER_DECODED = 4
 # Measurements this close count as equal.
 TIE = 0.1
+# With one read in flight, the disk idles whenever its thread must wait for a core. It is measured without that.
+LONE_READ_SHARE = 0.7
 
 
 class DoesNotFit(UserError):
@@ -155,10 +157,9 @@ def _reading(shape: Shape, node: Node) -> Reading:
     matrix_bytes = max(shape.layer_expert_bytes, default=0) // max(1, 3 * shape.experts)
     largest = max(2 * matrix_bytes, min(rate.reading.piece_bytes for rate in node.disk.rates))
     rates = [rate for rate in node.disk.rates if rate.reading.piece_bytes <= largest]
-    best = max(rate.bytes_per_s for rate in rates)
-    tied = [rate.reading for rate in rates if rate.bytes_per_s >= best * (1 - TIE)]
-    # With one thread, the disk would idle between reads whenever the kernels keep the cores busy.
-    return min(tied, key=lambda reading: (reading.depth == 1, reading.depth, -reading.piece_bytes))
+    speeds = {rate.reading: rate.bytes_per_s * (1 if rate.reading.depth > 1 else LONE_READ_SHARE) for rate in rates}
+    tied = [reading for reading, speed in speeds.items() if speed >= max(speeds.values()) * (1 - TIE)]
+    return min(tied, key=lambda reading: (reading.depth, -reading.piece_bytes))
 
 
 def _threads(shape: Shape, node: Node, wishes: Wishes, reading: Reading) -> int:

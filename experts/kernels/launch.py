@@ -50,7 +50,8 @@ class Launcher:
         weights, inputs, ids, rows = product.matrices.weights, product.inputs, product.ids, product.matrices.rows
         job = ProductJob(row_by_row=bool(product.dot), rows=rows, columns=weights.ne[0])
         job.encode, job.multiply, job.slab_bytes = product.dot or self._arithmetic(weights.type_name)
-        job.wait, job.routed, job.always, job.tables, job.table_count, job.layer, job.use = product.supplier
+        for name, value in zip(product.supplier._fields, product.supplier, strict=True):
+            setattr(job, name, value)
         job.weights, job.weight_table = product.matrices.address, product.matrices.table
         job.row_stride, job.expert_stride, job.experts = weights.nb[1], weights.nb[2], weights.ne[2]
         job.inputs, job.out = inputs.data, product.out

@@ -56,6 +56,8 @@ class Supplier(NamedTuple):
     # routed(the job's address) is called after routing if the integer at `always` is not 0, or an expert is absent
     # from any of the layer's tables, which lie one after another.
     routed: int = 0
+    # look_ahead(layer) follows if that integer is not 0, while the other threads have begun to compute.
+    look_ahead: int = 0
     always: int = 0
     tables: int = 0
     table_count: int = 0

@@ -124,22 +124,42 @@ def _write(job: Any, out_row: int, tile_index: int, results: int) -> None:
 
 
 @jit
+def _band_tiles(job: Any) -> int:
+    return (_tiles(job) + job.bands - 1) // job.bands
+
+
+@jit
+def _bundle_and_tile(job: Any, task: int) -> tuple[int, int]:
+    """The last band may reach past the last tile."""
+    band, within = split(task, job.bundle_count * _band_tiles(job))
+    index, tile_index = split(within, _band_tiles(job))
+    return index, band * _band_tiles(job) + tile_index
+
+
+@jit
+def _tile_tasks(job: Any) -> int:
+    return job.bands * job.bundle_count * _band_tiles(job)
+
+
+@jit
 def _project_tasks(job: Any) -> int:
     """A tile of a bundle each, and one more to clear the slots that have no expert, if there are any."""
-    return job.bundle_count * _tiles(job) + (int64s(job.expert_ends)[job.experts - 1] < job.tokens * job.slots)
+    return _tile_tasks(job) + (int64s(job.expert_ends)[job.experts - 1] < job.tokens * job.slots)
 
 
 @jit
 def _project(job: Any, task: int, next_task: int, private: int) -> None:
     tiles, up, gate = _tiles(job), private + _TILE, private + _SECOND
-    index, tile_index = split(task, tiles)
-    if index == job.bundle_count:
+    if task == _tile_tasks(job):
         clear_tile(up, 1)
         for place in range(int64s(job.expert_ends)[job.experts - 1], job.tokens * job.slots):
             for i in range(tiles):
                 _write(job, int64s(job.order)[place], i, up)
         return
-    next_index, next_tile = split(min(next_task, job.bundle_count * tiles - 1), tiles)
+    index, tile_index = _bundle_and_tile(job, task)
+    if tile_index >= tiles:
+        return
+    next_index, next_tile = _bundle_and_tile(job, min(next_task, _tile_tasks(job) - 1))
     gated = job.activation != Activation.NONE
     if gated:
         _product(job, True, index, tile_index, gate, private, _rows_at(job, False, index, tile_index))
@@ -186,9 +206,19 @@ def _mix(job: Any, task: int, next_task: int, private: int) -> None:
             _write(job, token, first + i, totals + (i * job.tokens + token) * TILE_BYTES)
 
 
+_project_balanced = jit(balanced(_job_at, _project_tasks, _project))
+
+
+def _project_step(tensor: int, thread: int, threads: int, address: int) -> None:
+    job = _job_at(address)
+    if thread == 0 and job.look_ahead and int64s(job.always)[0]:
+        call_address(job.look_ahead, job.layer)
+    _project_balanced(tensor, thread, threads, address)
+
+
 def kernels() -> dict[str, tuple[str, Any]]:
     return {
         "prepare": (STEP_SIGNATURE, _prepare),
-        "project": (STEP_SIGNATURE, balanced(_job_at, _project_tasks, _project)),
+        "project": (STEP_SIGNATURE, _project_step),
         "mix": (STEP_SIGNATURE, balanced(_job_at, _mix_tasks, _mix)),
     }

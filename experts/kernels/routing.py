@@ -41,7 +41,7 @@ def route(job: Any) -> None:
         if count:
             bundles = _add_bundles(job, bundles, expert, start, count)
             start += count
-    ends[job.experts], job.bundle_count = start, bundles
+    ends[job.experts], job.bundle_count, job.bands = start, bundles, 1
     for token in range(job.tokens):
         for slot in range(job.slots):
             expert = _expert(job, token, slot)
@@ -77,12 +77,15 @@ def lacks_an_expert(job: Any) -> bool:
 
 @jit
 def put_absent_last(job: Any) -> None:
-    """Experts that are there are computed while the others arrive. Those keep the order in which they are read."""
+    """Experts that are there are computed while the others arrive. Those keep the order in which they are read.
+
+    Each thread then gets a band of rows of every expert, or one would wait while another had work to spare.
+    """
     end = job.bundle_count
     for index in range(job.bundle_count - 1, -1, -1):
         absent = bundle(job, index)
         if not int64s(job.weight_table)[absent.expert]:
-            end -= 1
+            end, job.bands = end - 1, job.threads
             other = bundle(job, end)
             absent.expert, other.expert = other.expert, absent.expert
             absent.first, other.first = other.first, absent.first

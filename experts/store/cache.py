@@ -1,4 +1,4 @@
-"""One RAM cache for the experts of all layers. Only one thread may call it, and never while kernels read from it."""
+"""One RAM cache for the experts of all layers. One thread calls it. While kernels read from it, it may only `guess`."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -27,6 +27,10 @@ class Heat:
     def recall(self, lasting: NDArray[np.floating]) -> None:
         self._averages[:] = self.scores[:] = lasting
 
+    def keep_for_now(self, keys: NDArray[np.intp]) -> None:
+        """Until their use is noted. Else the next miss would evict what the last one brought."""
+        self.scores[keys] = 1
+
     def note(self, keys: slice, counts: NDArray[np.int64], tokens: float | NDArray[np.float64]) -> None:
         """`counts` says how many of that many tokens took each of these experts. With no tokens, nothing changes."""
         averages, steps = self._averages[:, keys], np.minimum(np.ceil([tokens]), _LONGEST_BATCH).astype(int).ravel()

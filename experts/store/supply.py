@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import ne
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from experts.kernels.operations import Supplier
 from experts.pages import untouched
 from experts.store.cache import ExpertCache, Keys, Layer
 from experts.store.files import StoreFault
-from experts.store.lookahead import Router, TrackRecord
+from experts.store.lookahead import Floats, Router, TrackRecord
 from experts.store.reader import Reader
 
 # A request that arrives during a fill waits for no more than this to be read.
@@ -26,6 +27,12 @@ _Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 class Misses:
     count: int = 0
     bytes: int = 0
+
+
+class _Routed(NamedTuple):
+    needed: Keys
+    # A copy, since the product may write over them. None for a prompt.
+    inputs: Floats | None
 
 
 class Supply:
@@ -42,6 +49,7 @@ class Supply:
         self._noted = self.use.copy()
         self._tokens: dict[int, int] = {}
         self._slots = 1
+        self._last_routed: _Routed | None = None
         self._predicted: list[int] = []
         self._read_ahead: set[int] = set()
         self.predictions, self.misses = TrackRecord(), Misses()
@@ -52,7 +60,7 @@ class Supply:
         self._fault: Exception | None = None
         # After a fault, kernels finish on these zeros. Their result is thrown away.
         self._blank = np.frombuffer(untouched(int(self.cache.expert_bytes.max(initial=1))), np.uint8)
-        self._callbacks = [_Callback(self._guarded(function)) for function in (self._routed, self._await)]
+        self._callbacks = [_Callback(self._guarded(call)) for call in (self._await, self._routed, self._look_ahead)]
 
     def begin_graph(self) -> None:
         self._tokens.clear()
@@ -61,12 +69,12 @@ class Supply:
     def supplier(self, number: int, tokens: int) -> Supplier:
         """For each of a layer's products in turn. The first of them counts the use, and has the experts fetched."""
         first, self._tokens[number] = number not in self._tokens, tokens
-        routed, wait = (ctypes.cast(callback, ctypes.c_void_p).value or 0 for callback in self._callbacks)
+        wait, routed, look_ahead = (ctypes.cast(callback, ctypes.c_void_p).value or 0 for callback in self._callbacks)
         if not first:
             return Supplier(wait)
         layer, always = self.layers[number], ctypes.addressof(self._every_layer)
         tables = layer.addresses.ctypes.data, len(layer.addresses)
-        return Supplier(wait, routed, always, *tables, number, self.use[layer.keys].ctypes.data)
+        return Supplier(wait, routed, look_ahead, always, *tables, number, self.use[layer.keys].ctypes.data)
 
     def review(self) -> None:
         """Any thread may call this, when `room` would have a new answer."""
@@ -136,41 +144,48 @@ class Supply:
         return guarded
 
     def _routed(self, job_address: int) -> None:
+        """All threads wait for this, so whatever can be left for later is."""
         job = ProductJob.from_address(job_address)
         layer, self._slots = self.layers[job.layer], job.slots
-        if self._review_due:
-            self.fit()
-        else:
-            # At once, or the next miss would evict what this one brings.
-            self.cache.heat.note(layer.keys, self.use[layer.keys] - self._noted[layer.keys], job.tokens)
-            self._noted[layer.keys] = self.use[layer.keys]
+        self.fit()
+        if self._whole:
+            return
         ends = (ctypes.c_int64 * layer.experts).from_address(job.expert_ends)[:]
-        needed = np.flatnonzero(list(map(ne, ends, [0, *ends]))) + layer.first_key
-        self._count_misses(needed, self.cache.need(layer, needed))
-        if self._looks_ahead and (following := self._following.get(job.layer)) is not None:
-            self._look_ahead(job, following, needed)
+        needed = np.array([key for key, used in enumerate(map(ne, ends, [0, *ends]), layer.first_key) if used], np.intp)
+        missing = self.cache.need(layer, needed)
+        if job.tokens > DECODE_TOKENS:
+            self.catch_up()
+        else:
+            self.cache.heat.keep_for_now(needed)
+        self._count_misses(needed, missing)
+        if self._looks_ahead:
+            self._last_routed = _Routed(needed, _inputs(job) if job.tokens <= DECODE_TOKENS else None)
 
     def _count_misses(self, needed: Keys, missing: list[int]) -> None:
         wanted = set(needed.tolist())
-        missed = list(self._read_ahead.intersection(wanted).union(missing))
+        missed = self._read_ahead.intersection(wanted).union(missing)
         self.misses.count += len(missed)
-        self.misses.bytes += int(self.cache.expert_bytes[missed].sum())
+        self.misses.bytes += sum(map(self.cache.expert_bytes.item, missed))
         self.predictions.score(len(wanted.intersection(self._predicted)), len(self._predicted))
         self._predicted, self._read_ahead = [], set()
 
-    def _look_ahead(self, job: ProductJob, number: int, spared: Keys) -> None:
+    def _look_ahead(self, this_layer: int) -> None:
+        """The other threads are computing this layer's experts meanwhile."""
+        routed, self._last_routed = self._last_routed, None
+        if not routed or (number := self._following.get(this_layer)) is None:
+            return
         layer, tokens = self.layers[number], self._tokens.get(number, 0)
-        if tokens * job.slots >= 2 * layer.experts:
+        if tokens * self._slots >= 2 * layer.experts:
             # So many tokens will need nearly every expert.
             keys = np.argsort(-self.cache.heat.scores[layer.keys], kind="stable") + layer.first_key
-        elif job.tokens <= DECODE_TOKENS and tokens and (router := self._routers.get(number)):
-            keys = router.choose(_inputs(job), job.slots) + layer.first_key
-            self._predicted = keys[layer.addresses[-1, keys - layer.first_key] == 0].tolist()
+        elif routed.inputs is not None and tokens and (router := self._routers.get(number)):
+            keys = router.choose(routed.inputs, self._slots) + layer.first_key
+            self._predicted = [key for key in keys.tolist() if not layer.addresses.item(-1, key - layer.first_key)]
             if not (self._predicted and self.predictions.pays):
                 return
         else:
             return
-        self._read_ahead = set(self.cache.guess(layer, keys, spared))
+        self._read_ahead = set(self.cache.guess(layer, keys, routed.needed))
 
     def _await(self, entry_address: int) -> None:
         """Sleeps, which leaves a core to the threads that read."""
@@ -181,6 +196,6 @@ class Supply:
             entry.value = self._blank.ctypes.data
 
 
-def _inputs(job: ProductJob) -> np.typing.NDArray[np.float32]:
+def _inputs(job: ProductJob) -> Floats:
     memory = (ctypes.c_char * ((job.tokens - 1) * job.input_token_stride + 4 * job.columns)).from_address(job.inputs)
-    return np.ndarray((job.tokens, job.columns), np.float32, memory, strides=(job.input_token_stride, 4))
+    return np.ndarray((job.tokens, job.columns), np.float32, memory, strides=(job.input_token_stride, 4)).copy()

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from pathlib import Path
 
 from edgeserve.engine.records import Reading
@@ -17,6 +18,8 @@ from experts.store.disk import ALIGNMENT, open_direct
 # A smaller file is read so often that a cache in the disk, or under a virtual one, answers in its place.
 LEAST_FILE_BYTES = 128 << 20
 STAND_IN_BYTES = 32 << 20
+# Reading into the same memory again and again would be faster than the store can be: it stays in the CPU's cache.
+_DESTINATION_BYTES = 64 << 20
 _SECONDS, _TURNS = 0.7, 2
 
 
@@ -45,15 +48,17 @@ def write_stand_in(path: Path) -> None:
 
 def _bytes_per_s(path: Path, reading: Reading, seconds: float) -> float:
     last_start = max(0, path.stat().st_size - reading.piece_bytes) // ALIGNMENT
-    memory = untouched(reading.piece_bytes * reading.depth)
+    pieces_each = max(1, _DESTINATION_BYTES // (reading.piece_bytes * reading.depth))
+    memory = untouched(reading.piece_bytes * reading.depth * pieces_each)
     # Touched now, or the first reads would pay for it.
     memory[::ALIGNMENT] = bytes(len(memory) // ALIGNMENT)
 
     def read_until_time_is_up(thread: int) -> int:
-        piece, total = memoryview(memory)[thread * reading.piece_bytes :][: reading.piece_bytes], 0
+        places, total = cycle(range(thread * pieces_each, (thread + 1) * pieces_each)), 0
         with open_direct(path) as file:
             while not total or time.perf_counter() < start + seconds:
                 file.seek(random.randint(0, last_start) * ALIGNMENT)
+                piece = memoryview(memory)[next(places) * reading.piece_bytes :][: reading.piece_bytes]
                 if not (count := file.readinto(piece)):
                     raise OSError(0, "it became shorter while it was read", str(path))
                 total += count

@@ -45,7 +45,7 @@ def fill(context):
 )
 def test_the_least_cache_changes_no_bit_in_any_family(family, quant, tmp_path):
     path = build(family, tmp_path / "model.gguf", quant, layers=4)
-    with opened(path) as whole, opened(path, 0) as least:
+    with opened(path) as whole, opened(path, 0, threads=3) as least:
         fill(whole)
         assert np.array_equal(logits(least), logits(whole))
         assert least.kernels.store_report().ssd_bytes and not whole.kernels.store_report().misses
