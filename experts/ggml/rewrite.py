@@ -30,7 +30,7 @@ class Rewriter:
         matcher, schedule = patterns.Matcher(graph, nodes), Schedule(graph, self._launcher, self._pool_of_one.address)
         if self._weights:
             self._weights.supply.begin_graph()
-        index = 0
+        index, self._routing = 0, (0, 0)
         while index < len(nodes):
             node = nodes[index]
             operation, end = matcher.longest(index) if node.op in _FIRST_OPS and all(node.ne) else (None, index)
@@ -55,12 +55,14 @@ class Rewriter:
             assert isinstance(matrices.weights, Tensor)
             return matrices._replace(table=tables[matrices.weights.address][1])
 
+        # By the routing too, since a looped model passes through a layer more than once.
+        first, self._routing = self._routing != (layer, node.src[2]), (layer, node.src[2])
         if own:
             self.own_layers.add(layer)
         return operation._replace(
             matrices=stored(operation.matrices),
             gate=gate and gate._replace(matrices=stored(gate.matrices)),
-            supplier=self._weights.supply.supplier(layer, tokens=operation.ids.ne[1]),
+            supplier=self._weights.supply.supplier(layer, operation.ids.ne[1], first),
             dot=None if own else _ggml_dot(node.source(0).type, node.source(0).ne[0]),
         )
 

@@ -54,6 +54,8 @@ class ExpertCache:
         # Those that have a slot, but were not all there when last looked at.
         self._unfinished: dict[int, list[Read]] = {}
         self.least_bytes = max((p.chunks_for(p.layer_experts) * p.chunk_bytes for p in self._pools.values()), default=0)
+        self._whole_chunks = {p: p.chunks_for(int((self._slot_bytes == size).sum())) for size, p in self._pools.items()}
+        self.whole_bytes = sum(chunks * pool.chunk_bytes for pool, chunks in self._whole_chunks.items())
         self._room_bytes = self.least_bytes
 
     @property
@@ -67,7 +69,7 @@ class ExpertCache:
     @property
     def is_short(self) -> bool:
         """Whether it has too few slots for all the experts."""
-        return any(len(pool.owners) < np.count_nonzero(self._slot_bytes == size) for size, pool in self._pools.items())
+        return any(pool.chunks < chunks for pool, chunks in self._whole_chunks.items())
 
     def present(self) -> NDArray[np.bool_]:
         """By key. Another thread may ask this too."""

@@ -33,6 +33,9 @@ class Heat:
 
     def note(self, keys: slice, counts: NDArray[np.int64], tokens: float | NDArray[np.float64]) -> None:
         """`counts` says how many of that many tokens took each of these experts. With no tokens, nothing changes."""
-        averages, steps = self._averages[:, keys], np.minimum(np.ceil([tokens]), _LONGEST_BATCH).astype(int).ravel()
+        averages, steps = (
+            self._averages[:, keys],
+            np.minimum(np.ceil(np.atleast_1d(tokens)), _LONGEST_BATCH).astype(int),
+        )
         averages += (counts / (tokens + _FLOOR) + _FLOOR - averages) * _STEPS[:, steps]
         self.scores[keys] = _WEIGHTS @ averages

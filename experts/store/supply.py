@@ -66,9 +66,9 @@ class Supply:
         self._tokens.clear()
         self.review()
 
-    def supplier(self, number: int, tokens: int) -> Supplier:
-        """For each of a layer's products in turn. The first of them counts the use, and has the experts fetched."""
-        first, self._tokens[number] = number not in self._tokens, tokens
+    def supplier(self, number: int, tokens: int, first: bool) -> Supplier:
+        """For one of a layer's products. The first after each routing counts the use, and has the experts fetched."""
+        self._tokens[number] = tokens
         wait, routed, look_ahead = (ctypes.cast(callback, ctypes.c_void_p).value or 0 for callback in self._callbacks)
         if not first:
             return Supplier(wait)
@@ -88,6 +88,8 @@ class Supply:
 
     def end_batch(self) -> None:
         self.check()
+        # A dense model never calls in.
+        self.fit()
         if self._whole:
             return
         self.catch_up()
