@@ -54,7 +54,7 @@ def record() -> list[Visit]:
                 counts = supply.use - before
                 visits += [Visit(layer.keys, counts[layer.keys], len(tokens)) for layer in supply.layers.values()]
                 position, tokens = position + len(tokens), [sampler.sample(logits)]
-            context.forget(0)
+            context.sequences.drop(0)
     return visits
 
 

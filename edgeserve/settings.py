@@ -14,7 +14,7 @@ from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, Pydant
 from edgeserve.engine.records import KvType
 from edgeserve.errors import UserError
 from edgeserve.home import home
-from edgeserve.sizes import memory_bound
+from edgeserve.sizes import byte_count, memory_bound
 
 SECONDS_IN = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hr": 3600, "hour": 3600}
 SECONDS_IN |= {"d": 86400, "day": 86400}
@@ -68,6 +68,7 @@ class Settings(BaseSettings):
     # In bytes, and in seconds.
     memory: int | None = None
     unload_after: float = 30 * 60.0
+    cache: int = 20 * 10**9
     threads: int | None = Field(None, ge=1, le=512)
     kv_type: KvType = "f16"
     parallel: int = Field(8, ge=1, le=64)
@@ -92,6 +93,16 @@ class Settings(BaseSettings):
     @classmethod
     def _as_size(cls, memory: object) -> int | None:
         return None if memory is None else memory_bound(str(memory))
+
+    @field_validator("cache", mode="plain")
+    @classmethod
+    def _as_quota(cls, cache: object) -> int:
+        if isinstance(cache, int):
+            return cache
+        try:
+            return 0 if str(cache).strip().lower() in ("off", "false", "0") else byte_count(str(cache))
+        except ValueError as error:
+            raise ValueError(f"{error}, or off") from None
 
     @field_validator("unload_after", mode="plain")
     @classmethod
@@ -124,6 +135,7 @@ class Settings(BaseSettings):
         values = self.model_dump(exclude_none=True) | {"allow_origin": ",".join(self.allow_origin)}
         # Spelt out even when unset, or config.toml would win over `--memory auto`.
         values["memory"] = "auto" if self.memory is None else f"{self.memory}B"
+        values["cache"] = f"{self.cache}B"
         values["unload_after"] = "never" if self.unload_after == math.inf else f"{self.unload_after:f}s"
         return {f"EDGESERVE_{name.upper()}": str(value) for name, value in values.items()}
 

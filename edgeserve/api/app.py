@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -13,7 +14,7 @@ from edgeserve.api import control, openai_answer, status
 from edgeserve.api.errors import error_response
 from edgeserve.api.guards import LocalOnly, WhileConnected
 from edgeserve.api.openai_request import ChatBody
-from edgeserve.api.wire import EventStream, Holding, parse
+from edgeserve.api.wire import EventStream, Holding, api_key, parse
 from edgeserve.chat.records import Refusal
 from edgeserve.chat.service import Chat
 from edgeserve.daemon.front import Front
@@ -57,7 +58,7 @@ def create_app(front: Front, origins: Collection[str], token: str) -> FastAPI:
     @app.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
         body = parse(await http.body(), ChatBody)
-        request = body.translate()
+        request = replace(body.translate(), owner=api_key(http.headers))
         model = await front.resolve(body.model)
 
         async def answer(chat: Chat) -> Response:

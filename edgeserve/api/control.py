@@ -1,5 +1,6 @@
 """The routes that change the daemon. They are for its owner alone."""
 
+import asyncio
 import secrets
 
 from fastapi import APIRouter, Request
@@ -7,7 +8,7 @@ from pydantic import Field
 from starlette.responses import JSONResponse, Response
 
 from edgeserve.api.status import memory_report
-from edgeserve.api.wire import Body, parse
+from edgeserve.api.wire import Body, api_key, parse
 from edgeserve.chat.records import Refusal
 from edgeserve.daemon.bound import change_bound
 from edgeserve.daemon.host import Host
@@ -33,12 +34,17 @@ def routes(host: Host, token: str) -> APIRouter:
             raise Refusal(f"The bound is set, but the model did not load again. {error}", "model_not_loaded") from None
         return JSONResponse(memory_report(host.account))
 
+    @router.post("/edgeserve/cache/clear")
+    async def clear_cache(http: Request) -> Response:
+        _authorise(http, token)
+        await asyncio.gather(*(tenant.engine.clear_pages() for tenant in host.loaded() if tenant.engine))
+        return JSONResponse({})
+
     return router
 
 
 def _authorise(http: Request, token: str) -> None:
-    scheme, _, shown = http.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not secrets.compare_digest(shown.strip().encode(), token.encode()):
+    if not secrets.compare_digest(api_key(http.headers), token.encode()):
         raise Refusal(
             "This needs the token in daemon.token, in the server's home: send it as `Authorization: Bearer TOKEN`.",
             "invalid_token",

@@ -17,9 +17,11 @@ STATUS_OF_CODE = {
     "method_not_allowed": 405,
     "memory_too_small": 409,
     "request_too_large": 413,
+    "queue_full": 429,
     "model_not_loaded": 503,
     "engine_failure": 503,
 }
+HEADERS_OF_STATUS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "5"}}
 
 
 def describe(error: Refusal | EngineFailure) -> tuple[int, dict[str, Any]]:
@@ -31,4 +33,4 @@ def describe(error: Refusal | EngineFailure) -> tuple[int, dict[str, Any]]:
 
 def error_response(error: Refusal | EngineFailure) -> JSONResponse:
     status, body = describe(error)
-    return JSONResponse(body, status, {"www-authenticate": "Bearer"} if status == 401 else None)
+    return JSONResponse(body, status, HEADERS_OF_STATUS.get(status))

@@ -12,7 +12,7 @@ from edgeserve.daemon.tenant import Tenant
 from edgeserve.engine.records import EngineStatus, KernelReport, Work
 from edgeserve.placement.records import Plan
 
-NO_MODEL = dict.fromkeys(("model", "context_tokens", "engine", "experts", "kernels", "plan", "store", "speed"))
+NO_MODEL = dict.fromkeys(("model", "context_tokens", "engine", "experts", "kernels", "plan", "store", "pages", "speed"))
 
 
 async def report(front: Front) -> dict[str, Any]:
@@ -58,6 +58,7 @@ async def _model_report(tenant: Tenant) -> dict[str, Any]:
         "kernels": engine.kernels.trials,
         "plan": plan.as_json(),
         "store": asdict(engine.store),
+        "pages": asdict(engine.pages),
         "speed": _speeds(tenant, plan, engine),
     }
 

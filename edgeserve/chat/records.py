@@ -22,6 +22,8 @@ class ChatRequest:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     stop: tuple[str, ...] = ()
     max_tokens: int | None = None
+    # Requests share computed prompts only if this is the same.
+    owner: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Done:
     reason: Literal["stop", "length"]
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int
 
 
 Event = Text | Done

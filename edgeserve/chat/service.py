@@ -1,13 +1,14 @@
 """Answers chat requests from one loaded model."""
 
 import codecs
+from array import array
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 
 from edgeserve.chat.records import ChatRequest, Done, Event, Message, Refusal, Text
 from edgeserve.chat.renderer import Renderer
 from edgeserve.chat.stops import StopScanner
-from edgeserve.engine.records import Finish, Prompt, Sampling
+from edgeserve.engine.records import Cached, Finish, Prompt, Sampling
 from edgeserve.engine.supervisor import Engine
 
 # Cutting a text changes how its last word or so is tokenised, by far fewer tokens than this.
@@ -24,8 +25,11 @@ class Chat:
         """Raises every Refusal before the first event. Closing the stream cancels the generation."""
         sampling = self._sampling(request)
         tokens = await self.tokenise(request.messages)
+        if self._engine.is_full:
+            raise Refusal("Too many requests are waiting: try again when some have ended.", "queue_full")
         room = self._engine.facts.context_tokens - len(tokens)
-        return self._answer(tokens, sampling, min(request.max_tokens or room, room), request.stop)
+        # A tenth of a list's memory, for as long as it waits.
+        return self._answer(array("i", tokens), sampling, min(request.max_tokens or room, room), request)
 
     async def tokenise(self, messages: Sequence[Message]) -> list[int]:
         """The prompt's tokens, which leave room in the context for at least one more."""
@@ -53,15 +57,18 @@ class Chat:
         return sampling
 
     async def _answer(
-        self, prompt: list[int], sampling: Sampling, max_tokens: int, stop: Sequence[str]
+        self, prompt: Sequence[int], sampling: Sampling, max_tokens: int, request: ChatRequest
     ) -> AsyncGenerator[Event, None]:
         # Never flushed: a character that the token limit cuts short is left out.
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        scanner = StopScanner(stop)
-        generated = 0
+        scanner = StopScanner(request.stop)
+        generated = cached = 0
         finish = Finish("stop")
-        async with aclosing(self._engine.generate(prompt, sampling, max_tokens)) as outputs:
+        async with aclosing(self._engine.generate(prompt, sampling, max_tokens, request.owner)) as outputs:
             async for output in outputs:
+                if isinstance(output, Cached):
+                    cached = output.tokens
+                    continue
                 if isinstance(output, Finish):
                     finish = output
                     break
@@ -72,7 +79,7 @@ class Chat:
                     break
         if scanner.held:
             yield Text(scanner.held)
-        yield Done(finish.reason, len(prompt), generated)
+        yield Done(finish.reason, len(prompt), generated, cached)
 
 
 def _head(prompt: Prompt, characters: int) -> Prompt | None:

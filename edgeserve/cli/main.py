@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from edgeserve.cli import bench, chat, models, plan, serve, status, verify
+from edgeserve.cli import bench, cache, chat, models, plan, serve, status, verify
 from edgeserve.cli.terminal import printable
 from edgeserve.daemon.signals import interrupt, on_stop_signals
 from edgeserve.errors import UserError
@@ -23,6 +23,7 @@ COMMANDS = (
     serve.down,
     status.status,
     status.memory,
+    cache.cache,
     chat.chat,
     models.pull,
     models.models,

@@ -29,6 +29,9 @@ def up(
     unload_after: Annotated[
         str | None, _option("TIME|never", "Unload a model that is unused for this long. Default: 30m.")
     ] = None,
+    cache: Annotated[
+        str | None, _option("SIZE|off", "Disk space for computed prompts, which are encrypted. Default: 20GB.")
+    ] = None,
     threads: Annotated[str | None, _option("N", "Threads that compute. Default: as measured to be fastest.")] = None,
     kv_type: Annotated[str | None, _option("f16|q8_0", "Type of the KV cache. Default: f16.")] = None,
     parallel: Annotated[str | None, _option("N", "Requests that decode together. Default: 8.")] = None,
@@ -57,6 +60,7 @@ def up(
         context=context,
         memory=memory,
         unload_after=unload_after,
+        cache=cache,
         threads=threads,
         kv_type=kv_type,
         parallel=parallel,

@@ -82,6 +82,11 @@ def _model_rows(report: dict[str, Any]) -> dict[str, str]:
     for name, speed in report["speed"].items():
         measured = "not measured yet" if speed["measured"] is None else f"{speed['measured']:.1f} measured"
         rows[name.title()] = f"{speed['predicted']:.1f} tok/s predicted, {measured}"
+    pages = report["pages"]
+    rows["Cache"] = (
+        f"{pages['engine_tokens']:,} tokens in the engine, {describe_bytes(pages['ram_bytes'])} in RAM, "
+        f"{describe_bytes(pages['ssd_bytes'])} on SSD"
+    ) + (f"; {pages['cached_tokens'] / pages['prompt_tokens']:.0%} were cached" if pages["prompt_tokens"] else "")
     return rows
 
 

@@ -45,7 +45,8 @@ def serve(settings: Settings, listener: socket.socket, url: str) -> None:
 async def _live(settings: Settings, listener: socket.socket, url: str) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     on_stop_signals(lambda *_: loop.call_soon_threadsafe(stop.set))
-    host = Host(Wishes(settings.context, settings.kv_type, settings.parallel, settings.threads), settings.memory)
+    wishes = Wishes(settings.context, settings.kv_type, settings.parallel, settings.threads, settings.cache)
+    host = Host(wishes, settings.memory)
     host.spawn(look_after(host, settings.unload_after))
     front = Front(host, expecting=settings.model is not None)
     loading = asyncio.create_task(_load(front, settings))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from edgeserve.engine.records import EngineOptions, MemoryLimit, PromptCost
 from edgeserve.errors import UserError
 from edgeserve.models.library import LocalModel
 from edgeserve.placement.planner import DoesNotFit, forecast, make_plan
@@ -36,10 +37,26 @@ class Survey:
         return self._plan(max(memory_bytes, running.floor_bytes), wishes)
 
     def forecast(self, plan: Plan, used_tokens: float) -> Forecast:
-        model = SpeedModel(
-            self.shape, self.node.with_memory(plan.memory_bytes), plan.threads, plan.reading, plan.kv_type
+        used = min(max(round(used_tokens), 1), plan.context_tokens)
+        return forecast(self._speed_model(plan), self.wishes, plan.context_tokens, used)
+
+    def engine_options(self, plan: Plan, memory: MemoryLimit) -> EngineOptions:
+        first, last = (self._speed_model(plan).prompt(position).seconds for position in (0, plan.context_tokens))
+        return EngineOptions(
+            self.model.path,
+            plan.context_tokens,
+            plan.threads,
+            plan.kv_type,
+            self.wishes.parallel,
+            memory=memory,
+            reading=plan.reading,
+            prompt_cost=PromptCost(first, (last - first) / plan.context_tokens),
+            cache_bytes=self.wishes.cache_bytes,
         )
-        return forecast(model, self.wishes, plan.context_tokens, min(max(round(used_tokens), 1), plan.context_tokens))
+
+    def _speed_model(self, plan: Plan) -> SpeedModel:
+        node = self.node.with_memory(plan.memory_bytes)
+        return SpeedModel(self.shape, node, plan.threads, plan.reading, plan.kv_type)
 
     def _plan(self, memory_bytes: int, wishes: Wishes) -> Plan:
         return make_plan(self.shape, [self.node.with_memory(memory_bytes)], wishes)

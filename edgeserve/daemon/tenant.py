@@ -4,14 +4,13 @@ import asyncio
 import logging
 import math
 import time
-from dataclasses import replace
 
 from edgeserve.chat.records import Refusal
 from edgeserve.chat.renderer import Renderer
 from edgeserve.chat.service import Chat
 from edgeserve.daemon.planning import Survey
 from edgeserve.daemon.processes import resident_bytes
-from edgeserve.engine.records import EngineOptions, EngineStatus, MemoryLimit
+from edgeserve.engine.records import EngineStatus, MemoryLimit
 from edgeserve.engine.supervisor import Engine
 from edgeserve.placement import profile
 from edgeserve.placement.budget import Claim
@@ -68,11 +67,8 @@ class Tenant:
         self.limit = limit
 
     async def load(self) -> None:
-        model, plan, limit = self.model, self.plan, self.limit
-        options = EngineOptions(
-            model.path, plan.context_tokens, plan.threads, plan.kv_type, self.survey.wishes.parallel
-        )
-        self.engine = engine = await Engine.start(replace(options, memory=limit, reading=plan.reading))
+        model, limit = self.model, self.limit
+        self.engine = engine = await Engine.start(self.survey.engine_options(self.plan, limit))
         if self.limit != limit:
             engine.limit_memory(self.limit)
         self._renderer = Renderer(self._template or engine.facts.chat_template, engine.facts)

@@ -1,22 +1,32 @@
 """Carries out the scheduler's decisions: one batch a step, for all running requests."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edgeserve.engine import scheduler
 from edgeserve.engine.llama import Context, Model, Run
-from edgeserve.engine.messages import TOKENS_TO_CLEAR_SUSPICION, Activity, Admitted, Failed, Generate, Reply
-from edgeserve.engine.records import Finish, StoreReport, Token, Work
+from edgeserve.engine.messages import TOKENS_TO_CLEAR_SUSPICION, Admitted, Failed, Generate, Reply
+from edgeserve.engine.pace import Pace
+from edgeserve.engine.records import Cached, Finish, Token
+from edgeserve.engine.residents import Resident, Residents
 from edgeserve.engine.sampling import Sampler
-from edgeserve.engine.scheduler import Demand, Limits, how_many_run, share_batch
+from edgeserve.engine.scheduler import Demand, Limits
+from edgeserve.engine.tally import Tally
+from edgeserve.kv.pages import Chain
+from edgeserve.kv.routes import Layout, Route
+from experts.kernels.jobs import DECODE_TOKENS
 
 # Waking the daemon and the client takes a core from the kernels, so very fast streams go out a few tokens at a time.
 _SECONDS_BETWEEN_SENDS = 0.03
-_SHORTEST_TIMED_PROMPT = 64
+_SECONDS_TO_RESTORE = 0.1
+# With experts on the disk, any piece of a prompt reads nearly all of them.
+_LEAST_CHUNK_TOKENS, _LEAST_CHUNK_TOKENS_FROM_DISK = 16, 64
+# A request waits for a running one that is about to compute this much of its text.
+_TOKENS_WORTH_WAITING_FOR = 64
 Replies = list[tuple[int, Reply]]
 
 
@@ -24,33 +34,45 @@ Replies = list[tuple[int, Reply]]
 class _Seat:
     """What a request holds while it runs."""
 
-    slot: int
+    resident: Resident
     sampler: Sampler
-    computed: int = 0
 
 
 @dataclass
 class _Request:
     id: int
     order: Generate
-    tokens: list[int]
+    chain: Chain
+    due: float
+    computed_tokens: int = 0
     seat: _Seat | None = None
+    # Why it was last passed over. Finding its route again for every token would slow the streams.
+    waits_for: tuple[Resident, int] | None = None
+    too_large_beside: set[Resident] | None = None
 
-    def demand(self) -> Demand:
-        resumed_at = len(self.order.prompt) + len(self.order.generated)
-        alone = self.order.alone and len(self.tokens) - resumed_at < TOKENS_TO_CLEAR_SUSPICION
-        return Demand(len(self.tokens), self.seat.computed if self.seat else 0, bool(self.seat), alone)
+    @property
+    def generated(self) -> int:
+        return len(self.chain) - len(self.order.prompt)
+
+    @property
+    def alone(self) -> bool:
+        return self.order.alone and self.generated - len(self.order.generated) < TOKENS_TO_CLEAR_SUSPICION
+
+    def demand(self, computed: int, stop: int = 0) -> Demand:
+        return Demand(len(self.chain), computed, self.order.max_tokens - self.generated, stop)
+
+
+_Running = list[tuple[_Request, _Seat]]
 
 
 class Batcher:
-    def __init__(self, model: Model, context: Context, send: Callable[[Replies], None]) -> None:
-        self._model, self._context, self._send = model, context, send
-        self._limits = Limits(context.tokens, context.batch_tokens, min(context.parallel, context.batch_tokens))
+    def __init__(
+        self, model: Model, context: Context, residents: Residents, pace: Pace, send: Callable[[Replies], None]
+    ) -> None:
+        self._model, self._context, self._residents, self._pace, self._send = model, context, residents, pace, send
         self._endings, self._suppressed = model.ending_tokens(), model.suppressed_tokens()
         self._requests: dict[int, _Request] = {}
-        self._free_slots = set(range(context.parallel))
-        self._widest_batch = 0
-        self._decode_work = self._prompt_work = Work()
+        self.tally = Tally(context)
         self._held: Replies = []
         self._send_by = 0.0
 
@@ -58,87 +80,142 @@ class Batcher:
     def idle(self) -> bool:
         return not self._requests
 
-    def add(self, request_id: int, order: Generate) -> None:
-        self._requests[request_id] = _Request(request_id, order, [*order.prompt, *order.generated])
+    def counts(self) -> tuple[int, int]:
+        """Running and waiting. Safe to call from another thread while a batch is computed."""
+        seated = [bool(request.seat) for request in list(self._requests.values())]
+        return sum(seated), seated.count(False)
+
+    def add(self, request_id: int, order: Generate, chain: Chain) -> None:
+        seconds = self._pace.seconds(self._residents.route(chain).reused_tokens, len(chain))
+        self._requests[request_id] = _Request(request_id, order, chain, scheduler.due_time(time.monotonic(), seconds))
 
     def remove(self, request_id: int) -> None:
         if request := self._requests.pop(request_id, None):
             self._unseat(request)
 
-    def activity(self) -> Activity:
-        """Safe to call from another thread while a batch is computed."""
-        seated = [bool(request.seat) for request in list(self._requests.values())]
-        counts, kernels = (sum(seated), seated.count(False), self._widest_batch), self._context.kernels
-        store = kernels.store_report() if kernels else StoreReport()
-        return Activity(*counts, self._context.kernel_report(), store, self._decode_work, self._prompt_work)
+    def park_all(self) -> None:
+        for request in self._requests.values():
+            self._unseat(request)
 
     def step(self) -> None:
-        queue = list(islice(self._requests.values(), self._limits.parallel))
-        count = how_many_run([request.demand() for request in queue], self._limits)
-        for request in queue[count:]:
-            self._unseat(request)
-        running = [(request, request.seat or self._seat(request)) for request in queue[:count]]
-        shares = share_batch([request.demand() for request, _ in running], self._limits)
-        runs, due = [], []
-        for (request, seat), share in zip(running, shares, strict=True):
-            if share:
-                start, seat.computed = seat.computed, seat.computed + share
-                caught_up = seat.computed == len(request.tokens)
-                runs.append(Run(seat.slot, start, request.tokens[start : seat.computed], int(caught_up)))
-                due += [(request, seat)] * caught_up
-        self._widest_batch = max(self._widest_batch, len(runs))
-        start_time, missed_before, urgent = time.monotonic(), self._missed_bytes(), max(shares) > 1
-        for (request, seat), logits in zip(due, self._context.decode(runs), strict=True):
-            events = self._advance(request, seat.sampler, logits)
+        start_time = time.monotonic()
+        running = self._admit()
+        for _, seat in running:
+            self._residents.restore(seat.resident, until=time.monotonic() + _SECONDS_TO_RESTORE / len(running))
+        # The last in the order give way when the cache is full. They come back from their pages.
+        while not self._residents.make_room(sum(shares := self._shares(running))):
+            self._unseat(running.pop()[0])
+        batch = [(request, seat, share) for (request, seat), share in zip(running, shares, strict=True) if share]
+        runs = [_run(seat.resident, share) for _, seat, share in batch]
+        with self.tally.timing(runs, self._pace):
+            logits = iter(self._context.decode(runs) if runs else [])
+        ended = []
+        for (request, seat, share), run in zip(batch, runs, strict=True):
+            request.computed_tokens += share
+            events = self._sample(request, seat.sampler, next(logits)) if run.outputs else []
             self._held += [(request.id, event) for event in events]
-            if not isinstance(events[-1], Token):
-                self.remove(request.id)
-                urgent = True
-        self._count_work(runs, time.monotonic() - start_time, self._missed_bytes() - missed_before)
+            ended += [(request, event) for event in events if isinstance(event, Finish | Failed)]
         # If another step like this one would end too late, what is held goes now.
-        if urgent or 2 * time.monotonic() - start_time > self._send_by:
+        if ended or any(share > 1 for share in shares) or 2 * time.monotonic() - start_time > self._send_by:
             self._flush()
+        for _, seat, share in batch:
+            self._residents.advance(seat.resident, share)
+        for request, event in ended:
+            if isinstance(event, Failed) and request.seat:
+                self._residents.drop(request.seat.resident)
+                request.seat = None
+            self.remove(request.id)
 
-    def _missed_bytes(self) -> int:
-        return self._context.kernels.supply.misses.bytes if self._context.kernels else 0
+    def _limits(self) -> Limits:
+        context, waits = self._context, len(self._requests) > 1
+        least = _LEAST_CHUNK_TOKENS_FROM_DISK if waits and context.footprint.experts_are_short else _LEAST_CHUNK_TOKENS
+        return Limits(context.tokens, context.batch_tokens, least)
 
-    def _count_work(self, runs: list[Run], seconds: float, missed_bytes: int) -> None:
-        tokens = sum(len(run.tokens) for run in runs)
-        positions = sum(sum(range(run.position, run.position + len(run.tokens))) for run in runs)
-        if tokens == 1:
-            self._decode_work += Work(tokens, positions, seconds, missed_bytes)
-        elif tokens > _SHORTEST_TIMED_PROMPT:
-            self._prompt_work += Work(tokens, positions, seconds, missed_bytes)
+    def _shares(self, running: _Running) -> list[int]:
+        demands = [
+            request.demand(seat.resident.length, self._stop(request, seat.resident)) for request, seat in running
+        ]
+        return scheduler.share_batch(demands, self._limits(), self._pace.seconds)
+
+    def _stop(self, request: _Request, resident: Resident) -> int:
+        """Sent again, a prompt has only its last token computed. To give the same answer, it must round alike now."""
+        sampling, last = request.order.sampling, len(request.chain) - 1
+        repeatable = self._residents.layout is Layout.RANGES and (sampling.seed is not None or not sampling.temperature)
+        return min(resident.stop, last) if repeatable and last - resident.length >= DECODE_TOKENS else resident.stop
+
+    def _admit(self) -> _Running:
+        queue = sorted(self._requests.values(), key=lambda request: request.due)
+        running = [(request, request.seat) for request in queue if request.seat]
+        for request in queue:
+            if request.seat:
+                continue
+            is_full = len(running) == min(self._context.parallel, self._context.batch_tokens)
+            if running and (is_full or request.alone or running[0][0].alone):
+                break
+            others = {seat.resident for _, seat in running}
+            if request.too_large_beside == others:
+                break
+            if (waits := request.waits_for) and waits[0] in others and waits[0].length < waits[1]:
+                continue
+            route = self._residents.route(request.chain)
+            if any(self._must_wait(request, route, other) for other in others):
+                continue
+            demands = [other.demand(seat.resident.length) for other, seat in running]
+            candidate = request.demand(self._residents.shared_with_running(route))
+            if not scheduler.can_admit(candidate, demands, self._residents.running_cells(), self._limits()):
+                request.too_large_beside = others
+                break
+            running.append((request, self._seat(request)))
+        return [(request, request.seat) for request in queue if request.seat]
+
+    def _must_wait(self, request: _Request, route: Route, other: Resident) -> bool:
+        """If so, it also has the other leave a checkpoint where their texts part."""
+        chain = request.chain
+        common = min(chain.common_length(other.chain), len(chain) - 1)
+        if self._residents.layout is not Layout.RANGES:
+            common = chain.last_cut(common)
+        if waits := other.length < common >= route.reused_tokens + _TOKENS_WORTH_WAITING_FOR:
+            request.waits_for = other, common
+            other.checkpoints_due |= {common} if self._residents.layout is not Layout.RANGES else set()
+        return waits
 
     def _flush(self) -> None:
         if self._held:
             self._send(self._held)
             self._held, self._send_by = [], time.monotonic() + _SECONDS_BETWEEN_SENDS
 
-    def _advance(self, request: _Request, sampler: Sampler, logits: NDArray[np.float32]) -> list[Reply]:
+    def _sample(self, request: _Request, sampler: Sampler, logits: NDArray[np.float32]) -> Sequence[Reply]:
+        events: list[Reply] = []
+        if not request.generated:
+            events.append(Cached(max(0, len(request.chain) - request.computed_tokens)))
+            self.tally.count_prompt(len(request.chain), request.computed_tokens)
+            self._send_by = 0
         try:
             token = sampler.sample(logits)
         except FloatingPointError as error:
             return [Failed(f"Generation failed because {error}: the model file may be damaged.")]
+        request.chain.append(token)
         if token in self._endings:
-            return [Finish("stop")]
-        request.tokens.append(token)
-        event = Token(token, self._model.piece(token))
-        full = len(request.tokens) - len(request.order.prompt) >= request.order.max_tokens
-        return [event, Finish("length")] if full else [event]
+            return [*events, Finish("stop")]
+        events.append(Token(token, self._model.piece(token)))
+        return [*events, Finish("length")] if request.generated >= request.order.max_tokens else events
 
     def _seat(self, request: _Request) -> _Seat:
         sampling, prompt = request.order.sampling, request.order.prompt
         banned = self._suppressed + self._endings * sampling.ignore_eos
-        sampler = Sampler(sampling, self._model.vocabulary_size, banned, prompt, request.tokens[len(prompt) :])
-        request.seat = _Seat(min(self._free_slots), sampler)
-        self._free_slots.remove(request.seat.slot)
+        sampler = Sampler(sampling, self._model.vocabulary_size, banned, prompt, request.chain.tokens[len(prompt) :])
+        # First, so that it is a suspect if the engine dies over its pages.
         self._held.append((request.id, Admitted()))
         self._flush()
+        request.seat = _Seat(self._residents.seat(request.chain, len(prompt)), sampler)
         return request.seat
 
     def _unseat(self, request: _Request) -> None:
         if request.seat:
-            self._context.forget(request.seat.slot)
-            self._free_slots.add(request.seat.slot)
+            self._residents.rest(request.seat.resident)
             request.seat = None
+
+
+def _run(resident: Resident, tokens: int) -> Run:
+    start, end = resident.length, resident.length + tokens
+    return Run(resident.slot, start, resident.chain.tokens[start:end], outputs=int(end == len(resident.chain)))

@@ -1,41 +1,128 @@
-"""How much of the engine's memory is left for experts."""
+"""Divides the engine's memory. The KV cache and pages take what they need, and the experts have the rest."""
 
 import sys
 
 import psutil
 
-from edgeserve.engine.records import MemoryLimit
+from edgeserve.engine.kernels import Kernels
+from edgeserve.engine.records import PAGE_TRANSIT_BYTES, MemoryLimit
 from edgeserve.sizes import describe_bytes
+from experts.ggml.lazy_memory import Buffers
 from experts.store.files import StoreFault
 
 # For what Python and llama.cpp allocate between two reviews, such as a long prompt's tokens.
 _SLACK_BYTES = 32 << 20
+# Room is made in such steps, so that the expert cache is not resized for each token or page.
+_CELL_STEP, _PAGE_STEP_BYTES = 256, 16 << 20
+_WORTH_FREEING_BYTES = 64 << 20
 
 
 class Footprint:
-    """The process is what it holds for good, plus buffers that are touched bit by bit, plus the expert cache."""
+    """The process is what it holds for good, plus buffers that are touched bit by bit, plus pages, plus experts."""
 
     def __init__(self, limit: MemoryLimit) -> None:
-        self.limit = limit
-        self._process = psutil.Process()
-        self._fixed_bytes = 0
+        self._limit, self._process = limit, psutil.Process()
+        self._kernels: Kernels | None = None
+        self._fixed_bytes = self._page_bytes = 0
+        self.use_buffers(Buffers())
+
+    def begin(self, kernels: Kernels | None) -> None:
+        """Call while the buffers and the expert cache are untouched."""
+        self._kernels, self._fixed_bytes = kernels, self.resident_bytes()
+        if not kernels:
+            self._require(self._fixed_bytes + self._buffers.total_bytes)
+
+    def use_buffers(self, buffers: Buffers) -> None:
+        self._buffers = buffers
+        # How far into the KV cache tokens may have been put, and how far memory is kept for.
+        self.cells_touched = self._cells_before = self._cells_reserved = 0
+        self.review()
+
+    def limit(self, limit: MemoryLimit) -> None:
+        """Any thread may call this."""
+        self._limit = limit
+        self.review()
 
     def resident_bytes(self) -> int:
         return self._process.memory_info().rss
 
-    def settle(self) -> None:
-        """Call while the buffers and the cache are untouched."""
-        self._fixed_bytes = self.resident_bytes()
+    def expect_cells(self, used: int, added: int, now: bool = False) -> None:
+        """Before more cells are filled. The experts make way during the next batch, or else `now`."""
+        # llama.cpp passes over free cells, until there are twice as many as it wants.
+        skipped = min(2 * added, max(0, self.cells_touched - used))
+        self._cells_before, self.cells_touched = self.cells_touched, max(self.cells_touched, used + added + skipped)
+        if self.cells_touched > self._cells_reserved:
+            self._cells_reserved = self.cells_touched + _CELL_STEP
+            self.review(now)
 
-    def room(self, buffers_so_far: int, buffers_next: int, cache_bytes: int, least_cache_bytes: int) -> int:
-        """For the cache. The buffers' figures are upper bounds: until now, and until the next review."""
-        fixed = max(self._fixed_bytes, self.resident_bytes() - cache_bytes - buffers_so_far)
-        taken, (target, bound) = fixed + buffers_next + _SLACK_BYTES, (self.limit.target_bytes, self.limit.bound_bytes)
-        self.require(taken + least_cache_bytes)
-        return min(limit for limit in (target, bound, sys.maxsize) if limit is not None) - taken
+    def set_aside(self, size_bytes: int) -> bool:
+        """For pages outside the KV cache. False if the bound does not allow that much."""
+        size_bytes += -size_bytes % _PAGE_STEP_BYTES
+        if size_bytes != self._page_bytes:
+            if size_bytes > self._page_bytes and size_bytes > self._most_page_bytes():
+                return False
+            self._page_bytes = size_bytes
+            self.review(now=True)
+        return True
 
-    def require(self, needed_bytes: int) -> None:
-        if self.limit.bound_bytes is not None and (excess := needed_bytes - self.limit.bound_bytes) > 0:
+    def spare_bytes(self) -> int:
+        """What the pages may have without costing any expert its place."""
+        whole = self._kernels.supply.cache.whole_bytes if self._kernels else 0
+        spare = self._allowed_bytes - self._taken_bytes() + self._page_bytes - whole
+        return max(0, min(spare, self._most_page_bytes() - PAGE_TRANSIT_BYTES))
+
+    def expert_room(self) -> int:
+        taken = self._taken_bytes()
+        # Pages give way after this batch.
+        self._require(taken - self._page_bytes + self._least_cache_bytes)
+        return self._allowed_bytes - taken
+
+    @property
+    def experts_are_short(self) -> bool:
+        return bool(self._kernels and self._kernels.supply.cache.is_short)
+
+    def would_gain_by_renewing(self, cells_needed: int = 0) -> bool:
+        """Whether the memory that the KV cache has touched beyond those cells is wanted, by experts or the owner."""
+        freed = self._buffers.bytes_at(self.cells_touched) - self._buffers.bytes_at(cells_needed)
+        cache = self._kernels.supply.cache.reserved_bytes if self._kernels else 0
+        return freed > max(_WORTH_FREEING_BYTES, cache // 50) and (self.experts_are_short or self.is_over_target())
+
+    def is_over_target(self) -> bool:
+        """Even with the least expert cache."""
+        return self._taken_bytes() + self._least_cache_bytes > self._allowed_bytes
+
+    @property
+    def _allowed_bytes(self) -> int:
+        target, bound = self._limit.target_bytes, self._limit.bound_bytes
+        return min(limit for limit in (target, bound, sys.maxsize) if limit is not None)
+
+    @property
+    def _least_cache_bytes(self) -> int:
+        return self._kernels.supply.cache.least_bytes if self._kernels else 0
+
+    def _most_page_bytes(self) -> int:
+        """The bound must leave room for a full context, which a request may come to need at any time."""
+        unused_context = self._buffers.total_bytes - self._buffers.bytes_at(self._cells_reserved)
+        others = self._taken_bytes() - self._page_bytes + self._least_cache_bytes
+        within_target = max(PAGE_TRANSIT_BYTES, self._allowed_bytes - others)
+        return min(within_target, (self._limit.bound_bytes or sys.maxsize) - others - unused_context)
+
+    def _taken_bytes(self) -> int:
+        """By all but the experts, until the next review. What the figures do not explain counts as fixed."""
+        scratch = self._kernels.launcher.scratch_bytes if self._kernels else 0
+        cache = self._kernels.supply.cache.touched_bytes if self._kernels else 0
+        so_far, upcoming = (self._buffers.bytes_at(cells) for cells in (self._cells_before, self._cells_reserved))
+        fixed = max(self._fixed_bytes, self.resident_bytes() - cache - scratch - self._page_bytes - so_far)
+        return fixed + scratch + self._page_bytes + upcoming + _SLACK_BYTES
+
+    def review(self, now: bool = False) -> None:
+        if self._kernels:
+            self._kernels.supply.review()
+            if now:
+                self._kernels.supply.fit()
+
+    def _require(self, needed_bytes: int) -> None:
+        if self._limit.bound_bytes is not None and (excess := needed_bytes - self._limit.bound_bytes) > 0:
             raise StoreFault(
                 f"The model needs {describe_bytes(excess)} more than --memory allows: raise it, or lower --context."
             )

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any
 
 from edgeserve.engine.records import (
+    Cached,
     Finish,
     KernelReport,
     MemoryLimit,
     ModelFacts,
+    PageReport,
     Prompt,
     Sampling,
     StoreReport,
@@ -31,6 +33,8 @@ class Generate:
     prompt: Sequence[int]
     sampling: Sampling
     max_tokens: int
+    # Requests share KV only if this is the same.
+    owner: bytes = b""
     generated: Sequence[int] = ()
     # A request that may have crashed the engine runs by itself, so that it takes no other with it.
     alone: bool = False
@@ -48,6 +52,16 @@ class Tokenise:
 
 @dataclass(frozen=True)
 class Report:
+    pass
+
+
+@dataclass(frozen=True)
+class ClearPages:
+    pass
+
+
+@dataclass(frozen=True)
+class Cleared:
     pass
 
 
@@ -70,10 +84,11 @@ class Activity:
     store: StoreReport = StoreReport()
     decode: Work = Work()
     prompt: Work = Work()
+    pages: PageReport = PageReport()
 
 
-Command = Generate | Cancel | Tokenise | Report | MemoryLimit
-Reply = ModelFacts | Admitted | Token | Finish | Failed | Activity | list[int]
+Command = Generate | Cancel | Tokenise | Report | MemoryLimit | ClearPages
+Reply = ModelFacts | Admitted | Cached | Cleared | Token | Finish | Failed | Activity | list[int]
 
 
 def encode(message: object) -> bytes:

@@ -8,6 +8,11 @@ from typing import Literal
 
 from experts.store.files import ModelFiles
 
+BATCH_TOKENS = 1024
+# Unless the user asks for more.
+MOST_CONTEXT_TOKENS = 65536
+# Pages on their way to or from the disk may take this much, or as much as one page needs.
+PAGE_TRANSIT_BYTES = 64 << 20
 KvType = Literal["f16", "q8_0"]
 
 # Token ids stand for themselves. Text is tokenised on its own, and never yields a control token.
@@ -33,6 +38,14 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class PromptCost:
+    """Of one token of a prompt, and what each token before it adds."""
+
+    seconds: float = 2e-3
+    seconds_per_position: float = 5e-7
+
+
+@dataclass(frozen=True)
 class EngineOptions:
     model_path: Path
     context_tokens: int | None = None
@@ -42,6 +55,9 @@ class EngineOptions:
     own_kernels: bool = True
     memory: MemoryLimit = MemoryLimit()
     reading: Reading = Reading()
+    prompt_cost: PromptCost = PromptCost()
+    # The quota for KV pages on disk. With 0 none are written or read.
+    cache_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -77,6 +93,13 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     ignore_eos: bool = False
+
+
+@dataclass(frozen=True)
+class Cached:
+    """Comes first: how many of the prompt's tokens did not have to be computed."""
+
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -137,6 +160,18 @@ class Work:
 
 
 @dataclass(frozen=True)
+class PageReport:
+    """Where KV is now, and how much of all prompts since the engine started was there already."""
+
+    engine_tokens: int = 0
+    ram_bytes: int = 0
+    # Of all models.
+    ssd_bytes: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True)
 class EngineStatus:
     pid: int | None
     restarts: int
@@ -149,3 +184,4 @@ class EngineStatus:
     # Batches of one token, and batches of more than 64.
     decode: Work
     prompt: Work
+    pages: PageReport = PageReport()

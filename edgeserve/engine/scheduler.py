@@ -1,17 +1,21 @@
-"""Decides which requests the next batch computes. Pure: it never touches the model."""
+"""Decides which requests run, and what the next batch computes. Pure: it never touches the model."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-# Room to grow that a request needs before it joins others, so that it is not parked again at once.
-HEADROOM_TOKENS = 32
+# While a stream runs, a batch should take about this long. It is well under what a reader notices, since it varies.
+SECONDS_BESIDE_STREAMS = 0.15
+# Clients set no limit on their answers, or one that they never reach. Room is kept for this share of the context.
+_ANSWER_SHARE = 32
 
 
 @dataclass(frozen=True)
 class Limits:
     context_tokens: int
     batch_tokens: int
-    parallel: int
+    # The shortest piece of a prompt that is worth reading the weights for.
+    least_chunk_tokens: int
 
 
 @dataclass(frozen=True)
@@ -19,31 +23,42 @@ class Demand:
     """A request as the scheduler sees it."""
 
     tokens: int
-    # How many of those are in the KV cache. Zero for a request that is waiting.
-    computed: int = 0
-    running: bool = False
-    alone: bool = False
+    # How many of those are in the KV cache. For a request that is waiting: in cells that running ones hold anyway.
+    computed: int
+    # How many more it may generate.
+    allowance: int
+    # How far it can be computed in one go. It may have to stop for a stored page or a checkpoint.
+    stop: int = 0
+
+    def cells_wanted(self, limits: Limits) -> int:
+        return self.tokens - self.computed + min(self.allowance, limits.context_tokens // _ANSWER_SHARE)
 
 
-def how_many_run(queue: Sequence[Demand], limits: Limits) -> int:
-    """Requests run in order of arrival while they fit. The youngest give way when the cache fills."""
-    used = 0
-    for count, demand in enumerate(queue[: limits.parallel]):
-        used += demand.tokens
-        needed = used if demand.running else used + HEADROOM_TOKENS * (count + 1)
-        if count and (needed > limits.context_tokens or demand.alone or queue[0].alone):
-            return count
-    return min(len(queue), limits.parallel)
+def due_time(arrival: float, compute_seconds: float) -> float:
+    """Requests are served in this order. A short one passes a long one, but only if it comes before that is due."""
+    return arrival + compute_seconds
 
 
-def share_batch(running: Sequence[Demand], limits: Limits) -> list[int]:
-    """How many tokens of each request to compute: one for every stream, and the rest for prompts, oldest first."""
-    pending = [demand.tokens - demand.computed for demand in running]
-    streams = pending.count(1)
-    # A full batch gives each expert more tokens for one reading of its weights, but streams would wait through it.
-    room = max(0, limits.batch_tokens // 2 - streams) if streams else limits.batch_tokens
+def can_admit(candidate: Demand, running: Sequence[Demand], running_cells: int, limits: Limits) -> bool:
+    """By what they will need, not by what they hold now. A request that is alone always fits."""
+    wanted = sum(demand.cells_wanted(limits) for demand in (*running, candidate))
+    return not running or running_cells + wanted <= limits.context_tokens
+
+
+def share_batch(running: Sequence[Demand], limits: Limits, seconds: Callable[[int, int], float]) -> list[int]:
+    """How many tokens of each request to compute: one for every stream, and the rest for prompts, in their order."""
+    is_stream = [demand.computed + 1 == demand.stop == demand.tokens for demand in running]
+    room, least = limits.batch_tokens - sum(is_stream), limits.least_chunk_tokens
+    time_left = SECONDS_BESIDE_STREAMS if any(is_stream) else float("inf")
     shares = []
-    for count in pending:
-        shares.append(1 if count == 1 else min(count, room))
-        room -= 0 if count == 1 else shares[-1]
+    for demand, stream in zip(running, is_stream, strict=True):
+        start, share = demand.computed, 1
+        if not stream:
+            ends = range(start + 1, min(demand.stop, start + room) + 1)
+            share = min(len(ends), max(least, bisect_right(ends, time_left, key=lambda end: seconds(start, end))))
+            room, least, time_left = room - share, max(0, least - share), time_left - seconds(start, start + share)
+        shares.append(share)
+        # A prompt that is done gets its first token at once, and does not wait for a long one that shares its batch.
+        if not stream and start + share == demand.tokens:
+            time_left = min(time_left, SECONDS_BESIDE_STREAMS)
     return shares

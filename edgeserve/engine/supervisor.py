@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+from array import array
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -13,6 +14,7 @@ from edgeserve.engine.messages import (
     Activity,
     Admitted,
     Cancel,
+    ClearPages,
     Command,
     Failed,
     Generate,
@@ -21,11 +23,13 @@ from edgeserve.engine.messages import (
     Tokenise,
 )
 from edgeserve.engine.process import EngineProcess
-from edgeserve.engine.records import EngineOptions, EngineStatus, Finish, MemoryLimit, Prompt, Sampling, Token
+from edgeserve.engine.records import Cached, EngineOptions, EngineStatus, Finish, MemoryLimit, Prompt, Sampling, Token
 from experts.store.files import StoreFault, changed
 
 # The last try is made alone, so only the culprit fails.
-MAX_CRASHES = 3
+MAX_CRASHES = 2
+# Beyond those that can run.
+MAX_WAITING = 128
 _LOAD_ATTEMPTS = 3
 _SECONDS_FOR_REPORT = 2
 _log = logging.getLogger(__name__)
@@ -93,6 +97,18 @@ class Engine:
             return self._fault or str(fault)
         return self._fault
 
+    @property
+    def is_full(self) -> bool:
+        return self._open_requests() >= self._options.parallel + MAX_WAITING
+
+    def _open_requests(self) -> int:
+        return sum(isinstance(call.command, Generate) for call in self._calls.values())
+
+    async def clear_pages(self) -> None:
+        """All but those of running requests, on disk too."""
+        with self._call(ClearPages()) as call:
+            await call.reply()
+
     def limit_memory(self, limit: MemoryLimit) -> None:
         """Takes effect within a layer of the batch that is running."""
         self._options = replace(self._options, memory=limit)
@@ -106,17 +122,17 @@ class Engine:
         return tokens
 
     async def generate(
-        self, tokens: Sequence[int], sampling: Sampling, max_tokens: int
-    ) -> AsyncGenerator[Token | Finish, None]:
+        self, tokens: Sequence[int], sampling: Sampling, max_tokens: int, owner: bytes = b""
+    ) -> AsyncGenerator[Cached | Token | Finish, None]:
         """Closing the generator cancels the request."""
-        with self._call(Generate(tokens, sampling, max_tokens)) as call:
-            while isinstance(event := await call.reply(), Token):
+        with self._call(Generate(array("i", tokens), sampling, max_tokens, owner)) as call:
+            while isinstance(event := await call.reply(), Cached | Token):
                 yield event
         assert isinstance(event, Finish)
         yield event
 
     async def status(self) -> EngineStatus:
-        activity: Reply = Activity(waiting=sum(isinstance(call.command, Generate) for call in self._calls.values()))
+        activity: Reply = Activity(waiting=self._open_requests())
         if self._process:
             with contextlib.suppress(TimeoutError, EngineFailure), self._call(Report()) as call:
                 async with asyncio.timeout(_SECONDS_FOR_REPORT):
@@ -170,19 +186,19 @@ class Engine:
             call.tokens_since_crash += 1
             if call.tokens_since_crash >= TOKENS_TO_CLEAR_SUSPICION:
                 call.crashes = 0
-        else:
+        elif not isinstance(reply, Cached):
             del self._calls[request_id]
         call.replies.put_nowait(reply)
 
     def _blame(self) -> None:
         tokenising = [key for key, call in self._calls.items() if isinstance(call.command, Tokenise)][:1]
-        for request_id in tokenising or [key for key, call in self._calls.items() if call.admitted]:
+        running = [key for key, call in self._calls.items() if call.admitted]
+        # A text that was being tokenised during the last death too clears the others.
+        for request_id in tokenising + running * (not tokenising or not self._calls[tokenising[0]].crashes):
             call = self._calls[request_id]
             call.crashes, call.tokens_since_crash = call.crashes + 1, 0
             if call.crashes >= MAX_CRASHES:
-                self._deliver(
-                    request_id, Failed(f"The engine died {MAX_CRASHES} times on this request; see engine.log.")
-                )
+                self._deliver(request_id, Failed("The engine died twice on this request; see engine.log."))
 
     async def _restart(self) -> None:
         for attempts_left in reversed(range(_LOAD_ATTEMPTS)):

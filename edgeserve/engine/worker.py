@@ -3,68 +3,67 @@
 import gc
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import IO
 
 from edgeserve.engine import messages
-from edgeserve.engine.batcher import Batcher, Replies
+from edgeserve.engine.batcher import Replies
 from edgeserve.engine.child import leave, private_stdout
-from edgeserve.engine.hot_set import HotSet
-from edgeserve.engine.kernels import open_launcher
-from edgeserve.engine.llama import Context, Model, Run
-from edgeserve.engine.messages import Cancel, Failed, Generate, Report, Tokenise
+from edgeserve.engine.core import Core
+from edgeserve.engine.messages import Cancel, Cleared, ClearPages, Command, Failed, Generate, Report, Tokenise
 from edgeserve.engine.records import EngineOptions, MemoryLimit
 from edgeserve.errors import UserError
 from experts.store.files import StoreFault
 
+_SECONDS_TO_SAVE = 1.5
+# Between two batches, so that a burst of long prompts does not hold up the streams.
+_SECONDS_FOR_ORDERS = 0.05
+
 
 class Worker:
-    _model: Model
-    _context: Context
-    _batcher: Batcher
+    _core: Core
 
     def __init__(self, commands: IO[bytes], replies: IO[bytes]) -> None:
         self._commands, self._replies = commands, replies
         self._sending = threading.Lock()
-        self._orders: SimpleQueue[tuple[int, Generate | Cancel | MemoryLimit]] = SimpleQueue()
+        # None is the order to leave.
+        self._orders: SimpleQueue[tuple[int, Command | None]] = SimpleQueue()
 
     def run(self) -> None:
         options: EngineOptions = messages.read(self._commands)
         threading.Thread(target=self._listen, daemon=True).start()
         try:
-            self._load(options)
-            self._serve()
+            self._core = Core(options, self._send)
+            # Else each full collection would walk all that has been imported, in the middle of a batch.
+            gc.freeze()
+            self._send([(0, self._core.facts)])
+            while self._obey():
+                self._core.step()
+            self._core.save_all()
         except (UserError, StoreFault) as error:
             self._send([(0, Failed(str(error)))])
 
-    def _serve(self) -> None:
-        while True:
-            while self._batcher.idle or not self._orders.empty():
-                while self._orders.empty() and self._context.tidy():
-                    pass
-                request_id, order = self._orders.get()
+    def _obey(self) -> bool:
+        """Takes orders until there is a batch to compute. False when it is time to leave."""
+        core, until = self._core, time.monotonic() + _SECONDS_FOR_ORDERS
+        while core.batcher.idle or (not self._orders.empty() and time.monotonic() < until):
+            with suppress(Empty):
+                request_id, order = self._orders.get(timeout=core.tidy() if self._orders.empty() else 0)
+                until = time.monotonic() + _SECONDS_FOR_ORDERS if core.batcher.idle else until
+                if order is None:
+                    return False
                 if isinstance(order, Generate):
-                    self._batcher.add(request_id, order)
+                    core.add(request_id, order)
                 elif isinstance(order, Cancel):
-                    self._batcher.remove(request_id)
-            self._batcher.step()
-            if self._hot_set:
-                self._hot_set.save() if self._batcher.idle else self._hot_set.save_if_due()
-
-    def _load(self, options: EngineOptions) -> None:
-        self._model = Model(options.model_path, unread=options.own_kernels and bool(open_launcher(1)))
-        context = self._context = Context(self._model, options, max_outputs=options.parallel)
-        self._hot_set = context.kernels and HotSet(options.model_path, context.kernels.supply)
-        # One token loads every kernel that this model needs, and shows that it runs at all.
-        context.decode([Run(0, 0, [0], 1)])
-        context.forget(0)
-        self._batcher = Batcher(self._model, context, self._send)
-        # Else each full collection would walk all that has been imported, in the middle of a batch.
-        gc.freeze()
-        self._send([(0, self._model.facts(context.tokens, context.threads))])
+                    core.batcher.remove(request_id)
+                elif isinstance(order, ClearPages):
+                    core.clear_pages()
+                    self._send([(request_id, Cleared())])
+        return True
 
     def _listen(self) -> None:
         # A long prompt is tokenised beside the running streams, since llama.cpp does it without the GIL.
@@ -75,23 +74,27 @@ class Worker:
                 if isinstance(command, Tokenise):
                     tokeniser.submit(self._tokenise, request_id, command)
                 elif isinstance(command, Report):
-                    self._send([(request_id, self._batcher.activity())])
+                    self._send([(request_id, self._core.activity())])
                 else:
                     if isinstance(command, MemoryLimit):
                         # At once, for the batch that is running. The order wakes an engine that is idle.
-                        self._context.limit_memory(command)
+                        self._core.context.footprint.limit(command)
                     self._orders.put((request_id, command))
         finally:
+            self._orders.put((0, None))
+            # The main thread ends the process sooner, unless it is deep in a long batch.
+            time.sleep(_SECONDS_TO_SAVE if hasattr(self, "_core") else 0)
             leave(0)
 
     def _tokenise(self, request_id: int, command: Tokenise) -> None:
         try:
-            self._send([(request_id, self._model.tokenise(command.prompt))])
+            self._send([(request_id, self._core.model.tokenise(command.prompt))])
         except Exception as error:
             self._send([(request_id, Failed(f"The prompt could not be tokenised ({type(error).__name__})."))])
 
     def _send(self, replies: Replies) -> None:
-        with self._sending:
+        # If the daemon has gone, the listener is about to find out.
+        with self._sending, suppress(BrokenPipeError):
             self._replies.write(messages.encode(replies))
             self._replies.flush()
 

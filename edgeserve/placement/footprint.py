@@ -1,10 +1,9 @@
 """The memory that an engine needs beside the weights."""
 
-from edgeserve.engine.records import KvType
+from edgeserve.engine.records import BATCH_TOKENS, PAGE_TRANSIT_BYTES, KvType
 from edgeserve.placement.records import Attention, Shape, Wishes
 from experts.pages import LARGE_PAGE
 
-BATCH_TOKENS = 1024
 # Python, llama.cpp and the kernels before any model, and what the engine keeps free for small allocations.
 PROCESS_BYTES = 160 * 10**6
 # llama.cpp's tables for the tokeniser, for each token of the vocabulary.
@@ -16,7 +15,7 @@ CELL_STEP = 256
 
 def kv_bytes(shape: Shape, wishes: Wishes, context: int) -> int:
     """For all requests together, when the context is full."""
-    return sum(_cache_bytes(group, wishes, context) for group in shape.attention) + shape.state_bytes * wishes.parallel
+    return sum(_cache_bytes(group, wishes, context) for group in shape.attention) + shape.state_bytes * wishes.sequences
 
 
 def touched_kv_bytes(shape: Shape, wishes: Wishes, context: int, used: int) -> int:
@@ -32,19 +31,20 @@ def buffer_bytes(shape: Shape, wishes: Wishes, context: int) -> int:
     scores = sum(group.score_bytes * _cells(group, wishes, context) for group in shape.attention)
     # Each request's logits are computed in one buffer and copied to another. So is a recurrent layer's state.
     per_request = 2 * 4 * shape.vocabulary + 4 * shape.state_bytes // shape.layers
-    return min(context, BATCH_TOKENS) * (shape.work_bytes_per_token + scores) + per_request * wishes.parallel
+    return min(context, BATCH_TOKENS) * (shape.work_bytes_per_token + scores) + per_request * wishes.sequences
 
 
 def process_bytes(shape: Shape) -> int:
-    return PROCESS_BYTES + TOKENISER_BYTES * shape.vocabulary
+    """With room for pages on their way to the disk, and a checkpoint among them."""
+    return PROCESS_BYTES + TOKENISER_BYTES * shape.vocabulary + PAGE_TRANSIT_BYTES + shape.state_bytes
 
 
 def _cache_bytes(group: Attention, wishes: Wishes, tokens: int) -> int:
-    caches = wishes.parallel if group.cache_per_request else 1
+    caches = wishes.sequences if group.cache_per_request else 1
     return round(caches * _cells(group, wishes, tokens) * group.kv_values * KV_VALUE_BYTES[wishes.kv_type])
 
 
 def _cells(group: Attention, wishes: Wishes, tokens: int) -> int:
-    sharing = 1 if group.cache_per_request else wishes.parallel
+    sharing = 1 if group.cache_per_request else wishes.sequences
     cells = min(tokens, group.window * sharing + BATCH_TOKENS) if group.window else tokens
     return -(-cells // CELL_STEP) * CELL_STEP

@@ -4,14 +4,14 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from edgeserve.engine.records import Reading
+from edgeserve.engine.records import BATCH_TOKENS, MOST_CONTEXT_TOKENS, Reading
 from edgeserve.errors import UserError
-from edgeserve.placement.footprint import BATCH_TOKENS, buffer_bytes, kv_bytes, process_bytes, touched_kv_bytes
+from edgeserve.placement.footprint import buffer_bytes, kv_bytes, process_bytes, touched_kv_bytes
 from edgeserve.placement.predict import OnGpu, SpeedModel, miss_share
 from edgeserve.placement.records import Forecast, Node, Plan, Shape, Tiers, Wishes
 from edgeserve.sizes import describe_bytes
 
-MOST_CONTEXT_TOKENS, CONTEXT_STEP_TOKENS = 65536, 1024
+CONTEXT_STEP_TOKENS = 1024
 SHORT_CONTEXT_TOKENS = 256
 # Threads are chosen for this mix of work.
 PROMPT_TOKENS_PER_DECODED = 4

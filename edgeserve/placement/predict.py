@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
-from edgeserve.engine.records import KvType, Reading
-from edgeserve.placement.footprint import BATCH_TOKENS, KV_VALUE_BYTES
+from edgeserve.engine.records import BATCH_TOKENS, KvType, Reading
+from edgeserve.placement.footprint import KV_VALUE_BYTES
 from edgeserve.placement.records import Attention, ComputeRate, Device, Limit, Node, Shape, Speed
 
 # With a share c of the experts cached, (1 - c) to this power of a token's experts are absent.

@@ -139,6 +139,13 @@ class Wishes:
     kv_type: KvType = "f16"
     parallel: int = 8
     threads: int | None = None
+    # The quota for KV pages on disk.
+    cache_bytes: int = 0
+
+    @property
+    def sequences(self) -> int:
+        """The engine keeps one more than it has requests, to cut pages with."""
+        return self.parallel + 1
 
 
 @dataclass(frozen=True)

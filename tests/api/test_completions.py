@@ -27,7 +27,8 @@ def test_streamed_and_whole_answers_agree(daemon):
     assert first.choices[0].delta.role == "assistant"
     assert "".join(chunk.choices[0].delta.content for chunk in middle) == whole.choices[0].message.content
     assert last.choices[0].finish_reason == whole.choices[0].finish_reason
-    assert (usage.choices, usage.usage) == ([], whole.usage)
+    assert (usage.choices, usage.usage.total_tokens) == ([], whole.usage.total_tokens)
+    assert usage.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
 
 
 def test_a_stream_ends_in_done_and_has_no_usage_unless_asked(daemon):
@@ -82,7 +83,7 @@ def test_message_forms_and_nulls_make_the_same_prompt(daemon):
     harmless = {"unheard_of": [1], "response_format": {"type": "text"}, "logprobs": False, "tool_choice": "auto"}
     one = daemon.post(messages=plain, temperature=0).json()
     other = daemon.post(messages=dressed, temperature=0, **nulls, **harmless).json()
-    assert (one["choices"], one["usage"]) == (other["choices"], other["usage"])
+    assert (one["choices"], one["usage"]["total_tokens"]) == (other["choices"], other["usage"]["total_tokens"])
 
 
 def test_model_names(daemon):
@@ -119,7 +120,8 @@ def test_requests_share_a_batch(daemon):
 
 def test_status_counts_the_experts_that_our_kernels_computed(daemon):
     before = daemon.status()["experts"]["uses"]
-    prompt_tokens = daemon.post().json()["usage"]["prompt_tokens"]
+    usage = daemon.post(messages=user("Count these experts, please.")).json()["usage"]
+    prompt_tokens = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
     experts = daemon.status()["experts"]
     assert experts["own_kernels"]
     # Eight experts for each token in 24 layers, of which the last may run for the final token only.

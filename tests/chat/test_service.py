@@ -15,7 +15,7 @@ from tests.chat.facts import CHATML, FACTS
 class Scripted:
     """An engine that reads one token a byte and says the given pieces, and a renderer in this process."""
 
-    facts = FACTS
+    facts, is_full = FACTS, False
 
     def __init__(self, pieces=(), template=CHATML):
         self.pieces, self.template = pieces, ChatTemplate(template, FACTS)
@@ -26,8 +26,8 @@ class Scripted:
     async def tokenise(self, prompt):
         return [token for part in prompt for token in ([part] if isinstance(part, int) else part.encode())]
 
-    async def generate(self, tokens, sampling, max_tokens):
-        self.prompt, self.sampling = tokens, sampling
+    async def generate(self, tokens, sampling, max_tokens, owner):
+        self.prompt, self.sampling = list(tokens), sampling
         for piece in self.pieces[:max_tokens]:
             yield Token(0, piece)
         yield Finish("length" if len(self.pieces) >= max_tokens else "stop")

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from edgeserve.engine import isolated
-from edgeserve.engine.records import EngineOptions, Finish, MemoryLimit, Sampling, Token
+from edgeserve.engine.records import Cached, EngineOptions, Finish, MemoryLimit, Sampling, Token
 from edgeserve.engine.supervisor import Engine, EngineFailure
 from edgeserve.errors import UserError
 from tests.support.tiny_models import build
@@ -35,7 +35,8 @@ async def running(path, **options):
             yield engine
     finally:
         await engine.stop()
-    assert not [child for child in psutil.Process().children() if "edgeserve.engine.worker" in child.cmdline()]
+    commands = [child.as_dict(["cmdline"], ad_value=[])["cmdline"] for child in psutil.Process().children()]
+    assert not [command for command in commands if "edgeserve.engine.worker" in command]
 
 
 async def answer(engine, prompt, count, after_first=None):
@@ -43,14 +44,14 @@ async def answer(engine, prompt, count, after_first=None):
     sampling, events = Sampling(logit_bias={1: 1e12, 2: 1e12}, seed=prompt[-1]), []
     async for event in engine.generate(prompt, sampling, count):
         events.append(event)
-        if after_first and len(events) == 1:
+        if after_first and len(events) == 2:
             await after_first()
-    assert events.pop() == Finish("length") and len(events) == count
+    assert events.pop() == Finish("length") and isinstance(events.pop(0), Cached) and len(events) == count
     return [event.id for event in events]
 
 
 async def greedy(engine, prompt, count):
-    return [event async for event in engine.generate(prompt, Sampling(0, ignore_eos=True), count)]
+    return [event async for event in engine.generate(prompt, Sampling(0, ignore_eos=True), count)][1:]
 
 
 async def kill(engine):
@@ -99,7 +100,7 @@ async def test_a_request_whose_engine_dies_after_every_token_fails_and_does_not_
             deliver(request_id, reply)
 
         engine._deliver = die_after_a_token
-        with pytest.raises(EngineFailure, match="died 3 times"):
+        with pytest.raises(EngineFailure, match="died twice"):
             await answer(engine, [1], 2000)
 
 
@@ -147,7 +148,7 @@ async def test_the_cache_shrinks_within_a_stream_and_grows_back(granite):
             if not events:
                 engine.limit_memory(MemoryLimit(target_bytes=full - 400_000_000))
             events.append(event)
-        assert events == whole and (await engine.status()).store.ssd_bytes > 400e6
+        assert events[1:] == whole and (await engine.status()).store.ssd_bytes > 400e6
         assert psutil.Process(engine.pid).memory_info().rss < full - 400e6
         engine.limit_memory(MemoryLimit())
         await settled(lambda store: not store.ssd_bytes)

@@ -45,7 +45,7 @@ def allocated():
 
     llama_cpp.llama_log_set(keep, ctypes.c_void_p())
     yield since_last_call
-    llama_cpp.llama_log_set(llama._keep_errors, ctypes.c_void_p())
+    llama_cpp.llama_log_set(llama.model._keep_errors, ctypes.c_void_p())
 
 
 def with_keys(header, keys):

@@ -31,12 +31,13 @@ def opened(path, share=1.0, **options):
 def logits(context, prompt=40, steps=12):
     first = context.decode([Run(0, 0, TOKENS[:prompt], 1)])[0].copy()
     rest = [context.decode([Run(0, at, [TOKENS[at]], 1)])[0].copy() for at in range(prompt, prompt + steps)]
-    context.forget(0)
+    context.sequences.drop(0)
     return np.stack([first, *rest])
 
 
 def fill(context):
-    while context.tidy():
+    context.kernels.supply.fit()
+    while context.kernels.supply.fill():
         pass
 
 
@@ -88,21 +89,6 @@ def test_the_hot_set_is_read_first_after_a_restart(granite, edgeserve_home):
     [saved] = (edgeserve_home / "hot").iterdir()
     saved.write_bytes(saved.read_bytes()[:-3])
     assert warm < cold / 2 and misses() == cold
-
-
-def test_context_that_was_used_goes_back_to_the_experts(granite):
-    with Model(granite, unread=True) as model, Context(model, EngineOptions(granite, 4096)) as context:
-        expected = logits(context, steps=1)
-        context.limit_memory(MemoryLimit(target_bytes=context._footprint.resident_bytes()))
-        cache = context.kernels.supply.cache
-        context.decode([Run(0, 0, TOKENS, 1)])
-        context.decode([Run(0, 1024, TOKENS, 1)])
-        context.forget(0)
-        squeezed = cache.reserved_bytes
-        fill(context)
-        # 2,048 tokens take 100 MB.
-        assert cache.reserved_bytes > squeezed + 70e6
-        assert np.array_equal(logits(context, steps=1), expected)
 
 
 def test_a_read_error_fails_the_batch(tmp_path, monkeypatch):

@@ -1,0 +1,108 @@
+"""One loaded model with all that serves it: what the engine process does, without the process."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from importlib.metadata import version
+
+from edgeserve.engine.batcher import Batcher, Replies
+from edgeserve.engine.hot_set import HotSet
+from edgeserve.engine.kernels import open_launcher
+from edgeserve.engine.llama import Context, Model, Run
+from edgeserve.engine.messages import Activity, Generate
+from edgeserve.engine.pace import Pace
+from edgeserve.engine.records import PAGE_TRANSIT_BYTES, EngineOptions, PageReport, StoreReport
+from edgeserve.engine.residents import Residents
+from edgeserve.kv.index import Tier
+from edgeserve.kv.pages import Chain, chained
+from edgeserve.kv.tiers import Tiers
+
+# Where experts could use the KV cache's memory, they get it after this long without a request.
+SECONDS_TO_KEEP_SEQUENCES = 30.0
+_SECONDS_BETWEEN_CHECKS = 0.5
+
+
+class Core(AbstractContextManager["Core"]):
+    def __init__(self, options: EngineOptions, send: Callable[[Replies], None]) -> None:
+        with ExitStack() as cleanup:
+            unread = options.own_kernels and bool(open_launcher(1))
+            self.model = cleanup.enter_context(Model(options.model_path, unread=unread))
+            self.context = context = cleanup.enter_context(Context(self.model, options, options.parallel))
+            self._hot_set = context.kernels and HotSet(options.model_path, context.kernels.supply)
+            # One token loads every kernel that this model needs, and shows that it runs at all.
+            context.decode([Run(0, 0, [0], 1)])
+            context.sequences.drop(0)
+            self.facts = self.model.facts(context.tokens, context.threads)
+            self.tiers = cleanup.enter_context(Tiers(options.cache_bytes, PAGE_TRANSIT_BYTES, context.footprint))
+            pace = Pace(options.prompt_cost)
+            self.residents = Residents(context, self.tiers, pace)
+            self.batcher = Batcher(self.model, context, self.residents, pace, send)
+            self._cleanup = cleanup.pop_all()
+        stamps = [stamp for _, stamp in self.model.files.stamps]
+        kv_format = options.kv_type, self.model.uses_long_rope(context.sequences.capacity), version("llama-cpp-python")
+        self._root = chained(self.tiers.naming_key, repr((stamps, kv_format)).encode())
+        self._markers = frozenset(self.facts.control_tokens.values())
+        self._busy_at = self._checked_at = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def add(self, request_id: int, order: Generate) -> None:
+        chain = Chain(chained(self._root, order.owner), self._markers, [*order.prompt, *order.generated])
+        self.batcher.add(request_id, order, chain)
+        self.context.footprint.review()
+
+    def step(self) -> None:
+        self.batcher.step()
+        self.tiers.settle()
+        self._busy_at = time.monotonic()
+        if self._busy_at > self._checked_at + _SECONDS_BETWEEN_CHECKS:
+            self._checked_at, footprint = self._busy_at, self.context.footprint
+            if footprint.is_over_target() and footprint.would_gain_by_renewing(self.residents.running_cells()):
+                self._renew()
+        if self._hot_set:
+            self._hot_set.save() if self.batcher.idle else self._hot_set.save_if_due()
+
+    def tidy(self) -> float | None:
+        """A short step of what is left for when no request runs. Returns the seconds until the next, or None."""
+        context, footprint = self.context, self.context.footprint
+        if context.kernels:
+            context.kernels.supply.fit()
+        if self.residents.save_some():
+            return 0
+        if self.tiers.is_writing():
+            return 0.02
+        self.tiers.rest()
+        wait = None
+        if footprint.would_gain_by_renewing():
+            wait = self._busy_at + SECONDS_TO_KEEP_SEQUENCES - time.monotonic()
+            if wait <= 0 or footprint.is_over_target():
+                self._renew()
+                return 0
+        return 0 if context.kernels and context.kernels.supply.fill() else wait
+
+    def _renew(self) -> None:
+        """Requests that are open come back from their pages."""
+        self.batcher.park_all()
+        self.residents.evict_all(save=True)
+        self.context.renew()
+
+    def save_all(self) -> None:
+        """Before the process ends."""
+        self.batcher.park_all()
+        self.residents.evict_all(save=True)
+        self.tiers.finish_writing()
+
+    def clear_pages(self) -> None:
+        self.residents.evict_all(save=False)
+        self.tiers.clear()
+
+    def activity(self) -> Activity:
+        """Safe to call from another thread while a batch is computed."""
+        tally, kernels, held = self.batcher.tally, self.context.kernels, self.tiers.index.bytes
+        pages = PageReport(
+            self.context.sequences.cells.used, held[Tier.RAM], held[Tier.SSD], tally.prompt_tokens, tally.cached_tokens
+        )
+        store = kernels.store_report() if kernels else StoreReport()
+        counts = *self.batcher.counts(), tally.widest_batch
+        return Activity(*counts, self.context.kernel_report(), store, tally.decode, tally.prompt, pages)

@@ -1,0 +1,116 @@
+"""Computes batches."""
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, NamedTuple
+
+import llama_cpp as ll
+import numpy as np
+from numpy.typing import NDArray
+
+from edgeserve.engine.footprint import Footprint
+from edgeserve.engine.kernels import Kernels, open_launcher
+from edgeserve.engine.llama.model import Model, cause
+from edgeserve.engine.llama.sequences import ONE_SEQUENCE_ONLY, Sequences, needs_scratch_sequence
+from edgeserve.engine.records import BATCH_TOKENS, MOST_CONTEXT_TOKENS, EngineOptions, KernelReport
+from edgeserve.engine.threads import default_threads
+from edgeserve.errors import UserError
+from experts.ggml.lazy_memory import lazy_buffers
+
+_KV_TYPES = {"f16": ll.GGML_TYPE_F16, "q8_0": ll.GGML_TYPE_Q8_0}
+
+
+class Run(NamedTuple):
+    """Consecutive tokens of one sequence, of which the last `outputs` need logits."""
+
+    slot: int
+    position: int
+    tokens: Sequence[int]
+    outputs: int
+
+
+class Context(AbstractContextManager["Context"]):
+    """A KV cache that `options.parallel` sequences share, and the means to compute a batch on it."""
+
+    def __init__(self, model: Model, options: EngineOptions, max_outputs: int = BATCH_TOKENS) -> None:
+        if ll.llama_model_has_encoder(model.handle) or ll.llama_model_is_diffusion(model.handle):
+            raise UserError(f"{options.model_path} is not a chat model: `edgeserve models` lists some that are.")
+        trained = ll.llama_model_n_ctx_train(model.handle)
+        self.tokens = options.context_tokens or min(trained, MOST_CONTEXT_TOKENS)
+        if self.tokens > trained:
+            raise UserError(f"This model was trained for {trained} tokens of context: set --context to that or less.")
+        self.threads = options.threads or default_threads()
+        self.parallel = 1 if model.architecture in ONE_SEQUENCE_ONLY else options.parallel
+        self._model, self._kv_type, self._max_outputs = model, options.kv_type, max_outputs
+        self.footprint = footprint = Footprint(options.memory)
+        self.kernels: Kernels | None = None
+        with ExitStack() as cleanup:
+            if launcher := options.own_kernels and open_launcher(self.threads):
+                kernels = Kernels(launcher, model.tensors, model.files.paths, options.reading, footprint.expert_room)
+                self.kernels = cleanup.enter_context(kernels)
+            self._llama = cleanup.enter_context(ExitStack())
+            self.renew()
+            footprint.begin(self.kernels)
+            self._cleanup = cleanup.pop_all()
+        self.batch_tokens: int = ll.llama_n_batch(self._handle)
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def renew(self) -> None:
+        """Drops every sequence. A new context is the one way to give the KV cache's memory back on every system."""
+        self._llama.close()
+        parameters = ll.llama_context_default_params()
+        parameters.n_seq_max = self.parallel + needs_scratch_sequence(self._model.architecture)
+        parameters.n_ctx, parameters.n_outputs_max = self.tokens, max(self._max_outputs, parameters.n_seq_max)
+        parameters.n_batch = parameters.n_ubatch = BATCH_TOKENS
+        parameters.n_threads = parameters.n_threads_batch = self.threads
+        parameters.type_k = parameters.type_v = _KV_TYPES[self._kv_type]
+        parameters.kv_unified, parameters.swa_full, parameters.no_perf = True, False, True
+        with lazy_buffers(self.tokens) as buffers, self.kernels.device.offered() if self.kernels else nullcontext():
+            self._handle: Any = ll.llama_init_from_model(self._model.handle, parameters)
+        if not self._handle:
+            raise UserError(f"No context of {self.tokens} tokens could be made ({cause()}): try a smaller --context.")
+        self._llama.callback(ll.llama_free, self._handle)
+        self._batch: Any = ll.llama_batch_ext_init(self._handle)
+        self._llama.callback(ll.llama_batch_ext_free, self._batch)
+        self.sequences = Sequences(self._handle, self._model.architecture, self.parallel, self.footprint)
+        self.footprint.use_buffers(buffers)
+
+    def decode(self, runs: Sequence[Run]) -> list[NDArray[np.float32]]:
+        """The logits that were asked for, in order. The next call overwrites them."""
+        batch, outputs, cells = self._batch, [], self.sequences.cells
+        self.footprint.expect_cells(cells.used, sum(len(run.tokens) for run in runs))
+        ll.llama_batch_ext_clear(batch)
+        for run in runs:
+            cells.add(run.slot, len(run.tokens))
+            for offset, token in enumerate(run.tokens):
+                index = ll.llama_batch_ext_add_token(batch, run.slot, token)
+                if index < 0:
+                    raise ValueError(f"llama.cpp refused a token with code {index}")
+                ll.llama_batch_ext_set_pos(batch, index, ctypes.byref(ll.llama_pos(run.position + offset)))
+                if offset >= len(run.tokens) - run.outputs:
+                    ll.llama_batch_ext_set_output_logits(batch, index, True)
+                    outputs.append(index)
+        if status := ll.llama_process(self._handle, ll.LLAMA_PROCESS_TYPE_DECODE, batch):
+            raise RuntimeError(f"llama.cpp failed on a batch with status {status} ({cause()})")
+        self._model.files.check()
+        if self.kernels:
+            self.kernels.supply.end_batch()
+            self.kernels.weights.release_looked_up_rows()
+        row = ctypes.POINTER(ctypes.c_float * self._model.vocabulary_size)
+        rows = (ctypes.cast(ll.llama_get_logits_ith(self._handle, index), row) for index in outputs)
+        return [np.frombuffer(memoryview(row.contents), np.float32) for row in rows]
+
+    def logits(self, tokens: Sequence[int], batch_tokens: int = BATCH_TOKENS) -> NDArray[np.float32]:
+        """The logits after each token of a text that starts in an empty context."""
+        logits = np.empty((len(tokens), self._model.vocabulary_size), np.float32)
+        for start in range(0, len(tokens), batch_tokens):
+            part = tokens[start : start + batch_tokens]
+            np.stack(self.decode([Run(0, start, part, len(part))]), out=logits[start : start + len(part)])
+        self.sequences.drop(0)
+        return logits
+
+    def kernel_report(self) -> KernelReport:
+        return self.kernels.report() if self.kernels else KernelReport()

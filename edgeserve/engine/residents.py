@@ -1,0 +1,235 @@
+"""The sequences in the KV cache. A finished one rests there for the next turn, and is saved as pages before it goes."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+
+from edgeserve.engine.llama import Context
+from edgeserve.engine.pace import Pace
+from edgeserve.kv.pages import SHORTEST_TURN, Chain, Page
+from edgeserve.kv.reuse import History
+from edgeserve.kv.routes import Costs, Layout, Offer, Route, find_route
+from edgeserve.kv.tiers import Tiers
+from edgeserve.kv.vault import Bytes
+
+# Pages are saved when the engine is idle, unless this many tokens would be lost with it.
+_MOST_UNSAVED_TOKENS = 2048
+# Where experts could use the memory, this much is kept beside the longest sequence, for side requests.
+_SIDE_REQUEST_CELLS = 2048
+_PAGES_READ_AHEAD = 64
+
+
+@dataclass(eq=False)
+class Resident:
+    slot: int
+    chain: Chain
+    prompt_tokens: int
+    # How many of the chain's tokens have their KV in the slot, and how many of its pages have been offered for saving.
+    length: int = 0
+    saved_pages: int = 0
+    to_restore: deque[Page] = field(default_factory=deque)
+    checkpoints_due: set[int] = field(default_factory=set)
+    history: History = History.OPENED
+    # None while a request runs on it.
+    resting_since: float | None = None
+
+    @property
+    def stop(self) -> int:
+        """How far it may be computed before something else must happen."""
+        ahead = [place for place in self.checkpoints_due if place > self.length]
+        return max(
+            self.length, min([len(self.chain), *ahead, *([self.to_restore[0].start] if self.to_restore else [])])
+        )
+
+
+class Residents:
+    def __init__(self, context: Context, tiers: Tiers, pace: Pace) -> None:
+        self._context, self._tiers, self._pace = context, tiers, pace
+        self.layout, self._costs = context.sequences.layout, Costs(tiers.restore_seconds, pace.seconds)
+        self._by_slot: dict[int, Resident] = {}
+        self._unsaved_ends: set[Resident] = set()
+
+    def route(self, chain: Chain) -> Route:
+        offers = []
+        for slot, resident in self._by_slot.items():
+            tokens = min(resident.length, chain.common_length(resident.chain))
+            offers.append(Offer(slot, tokens, tokens == resident.length and resident.resting_since is not None))
+        return find_route(chain, self.layout, offers, self._costs)
+
+    def running_cells(self) -> int:
+        running = (slot for slot, resident in self._by_slot.items() if resident.resting_since is None)
+        return self._context.sequences.cells.used_by(running)
+
+    def shared_with_running(self, route: Route) -> int:
+        return route.taken.tokens if route.taken and self._by_slot[route.taken.slot].resting_since is None else 0
+
+    def seat(self, chain: Chain, prompt_tokens: int) -> Resident:
+        """There must be a slot on which no request runs."""
+        route = self.route(chain)
+        resident = Resident(self._slot_for(route.taken), chain, prompt_tokens)
+        self._by_slot[resident.slot] = resident
+        self._follow(resident, route)
+        if 2 * route.reused_tokens > len(chain):
+            resident.history = History.CONTINUED
+        if self.layout is not Layout.RANGES:
+            resident.checkpoints_due = chain.checkpoint_places(whole=self.layout is Layout.SNAPSHOTS) | {
+                chain.last_cut(route.known_tokens)
+            }
+        self._tiers.touch({page.name: self._worth(page) for page in (*chain.pages, *route.stored)})
+        return resident
+
+    def restore(self, resident: Resident, until: float) -> None:
+        """Puts back the stored pages that come next, until that time."""
+        while resident.to_restore and resident.stop == resident.length and time.monotonic() < until:
+            page = resident.to_restore[0]
+            names = [upcoming.name for upcoming in islice(resident.to_restore, _PAGES_READ_AHEAD)]
+            restored = self.make_room(page.end - page.start) and self._tiers.restore(
+                names, partial(self._put, resident)
+            )
+            if restored or self.layout is Layout.RANGES:
+                resident.to_restore.popleft()
+            else:
+                self._start_over(resident, page)
+
+    def advance(self, resident: Resident, tokens: int) -> None:
+        """After that many more have been computed."""
+        resident.length += tokens
+        if resident.length in resident.checkpoints_due:
+            self._save_checkpoint(resident)
+        while self._unsaved_tokens(resident) > _MOST_UNSAVED_TOKENS:
+            self._save_next_page(resident)
+
+    def rest(self, resident: Resident) -> None:
+        """Its request has ended, or gives way."""
+        if not resident.length or (resident.to_restore and self.layout is not Layout.RANGES):
+            self.drop(resident)
+            return
+        resident.resting_since = time.monotonic()
+        self._unsaved_ends.add(resident)
+        if self.layout is not Layout.RANGES:
+            self._save_checkpoint(resident)
+
+    def drop(self, resident: Resident) -> None:
+        self._context.sequences.drop(resident.slot)
+        del self._by_slot[resident.slot]
+        self._unsaved_ends.discard(resident)
+
+    def make_room(self, cells: int) -> bool:
+        """Evicts resting sequences. False if the running ones leave too little."""
+        sequences, footprint = self._context.sequences, self._context.footprint
+        wanted = sequences.capacity
+        if sequences.cells.used + cells > footprint.cells_touched and footprint.experts_are_short:
+            wanted = min(wanted, max(resident.length for resident in self._by_slot.values()) + _SIDE_REQUEST_CELLS)
+        while sequences.cells.used + cells > wanted and (resting := self._resting()):
+            self._evict(resting[0])
+        return sequences.cells.used + cells <= sequences.capacity
+
+    def save_some(self) -> bool:
+        """A short step, for when the engine is idle. False once all is saved."""
+        return any(map(self._save_next_page, reversed(self._resting())))
+
+    def evict_all(self, save: bool) -> None:
+        """Those that rest."""
+        for resident in self._resting():
+            self._evict(resident) if save else self.drop(resident)
+
+    def _resting(self) -> list[Resident]:
+        """The first to go comes first: a sequence's chance of being continued falls with its age."""
+        now, resting = time.monotonic(), [r for r in self._by_slot.values() if r.resting_since is not None]
+        return sorted(resting, key=lambda resident: resident.length / (now - (resident.resting_since or 0) + 1))
+
+    def _slot_for(self, taken: Offer | None) -> int:
+        """The source's, if next to nothing of that would be left behind. Else one that is free or least missed."""
+        source = self._by_slot[taken.slot] if taken else None
+        if taken and source and source.resting_since is not None and source.length - taken.tokens < SHORTEST_TURN:
+            self._unsaved_ends.discard(source)
+            return taken.slot
+        if free := set(range(self._context.parallel)) - self._by_slot.keys():
+            return min(free)
+        victim = self._resting()[0]
+        while self._save_next_page(victim):
+            pass
+        self._unsaved_ends.discard(victim)
+        return victim.slot
+
+    def _follow(self, resident: Resident, route: Route) -> None:
+        taken, sequences = route.taken, self._context.sequences
+        resident.length, resident.to_restore = taken.tokens if taken else 0, deque(route.stored)
+        if not taken:
+            sequences.drop(resident.slot)
+        elif not taken.can_continue:
+            sequences.branch(taken.slot, resident.slot, taken.tokens)
+            if self.layout is Layout.CHECKPOINTS:
+                self._replace_borrowed_state(resident)
+
+    def _replace_borrowed_state(self, resident: Resident) -> None:
+        """At once, even if pages follow and it must be put again: a sliding window cannot move over shared cells."""
+        checkpoint = resident.to_restore[-1]
+        put = partial(self._context.sequences.put_checkpoint, resident.slot, checkpoint.end)
+        if not self._tiers.restore([checkpoint.name], put):
+            self._start_over(resident, checkpoint)
+        elif len(resident.to_restore) == 1:
+            resident.to_restore.clear()
+
+    def _start_over(self, resident: Resident, failed: Page) -> None:
+        """Pages are of no use without the state that ends them. An earlier checkpoint may still do."""
+        lost = failed.name not in self._tiers.index
+        self._follow(resident, find_route(resident.chain, self.layout, [], self._costs) if lost else Route())
+
+    def _put(self, resident: Resident, data: Bytes) -> bool:
+        page, sequences = resident.to_restore[0], self._context.sequences
+        end = min(page.end, len(resident.chain) - 1)
+        if self.layout is not Layout.RANGES and len(resident.to_restore) == 1:
+            accepted = sequences.put_checkpoint(resident.slot, end, data)
+        else:
+            accepted = sequences.put_page(resident.slot, page, resident.length, end, data)
+        resident.length = end if accepted else resident.length
+        return accepted
+
+    def _evict(self, resident: Resident) -> None:
+        while self._save_next_page(resident):
+            pass
+        self.drop(resident)
+
+    def _unsaved_tokens(self, resident: Resident) -> int:
+        pages = resident.chain.pages
+        done = self.layout is Layout.SNAPSHOTS or resident.saved_pages == len(pages)
+        done = done or pages[resident.saved_pages].end > resident.length
+        return 0 if done else resident.length - pages[resident.saved_pages].start
+
+    def _save_next_page(self, resident: Resident) -> bool:
+        chain = resident.chain
+        if self.layout is Layout.SNAPSHOTS:
+            return False
+        if resident.saved_pages < chain.pages_within(resident.length):
+            resident.saved_pages += 1
+            self._save_page(resident, chain.pages[resident.saved_pages - 1])
+        elif resident in self._unsaved_ends:
+            self._unsaved_ends.remove(resident)
+            self._save_page(resident, chain.page_to(resident.length))
+        else:
+            return False
+        return True
+
+    def _save_page(self, resident: Resident, page: Page) -> None:
+        if page.name not in self._tiers.index and (
+            (data := self._context.sequences.get_page(resident.slot, page, self._tiers.can_take)) is not None
+        ):
+            self._tiers.put(page.name, data, self._worth(page), self._history(resident, page))
+
+    def _save_checkpoint(self, resident: Resident) -> None:
+        page = resident.chain.page_to(resident.length)
+        if page.checkpoint.name not in self._tiers.index and (
+            (data := self._context.sequences.get_checkpoint(resident.slot, self._tiers.can_take)) is not None
+        ):
+            self._tiers.put(page.checkpoint.name, data, self._worth(page), self._history(resident, page))
+
+    def _worth(self, page: Page) -> float:
+        """A later page costs more to compute again. But where no gap can be computed, it needs all those before it."""
+        cost = self._pace.relative_cost(page.start)
+        return cost if self.layout is Layout.RANGES else 1 / cost
+
+    def _history(self, resident: Resident, page: Page) -> History:
+        return History.GENERATED if page.end > resident.prompt_tokens else resident.history

@@ -1,0 +1,39 @@
+"""Counts and times the engine's work."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from edgeserve.engine.llama import Context, Run
+from edgeserve.engine.pace import Pace
+from edgeserve.engine.records import Work
+
+_SHORTEST_TIMED_PROMPT = 64
+
+
+class Tally:
+    def __init__(self, context: Context) -> None:
+        self._kernels = context.kernels
+        self.decode = self.prompt = Work()
+        self.widest_batch = self.prompt_tokens = self.cached_tokens = 0
+
+    @contextmanager
+    def timing(self, runs: Sequence[Run], pace: Pace) -> Iterator[None]:
+        self.widest_batch = max(self.widest_batch, len(runs))
+        started, missed = time.monotonic(), self._missed_bytes()
+        yield
+        seconds, spans = time.monotonic() - started, [(run.position, run.position + len(run.tokens)) for run in runs]
+        pace.note(spans, seconds)
+        tokens, positions = sum(end - start for start, end in spans), sum(sum(range(*span)) for span in spans)
+        work = Work(tokens, positions, seconds, self._missed_bytes() - missed)
+        if tokens == 1:
+            self.decode += work
+        elif tokens > _SHORTEST_TIMED_PROMPT:
+            self.prompt += work
+
+    def count_prompt(self, tokens: int, computed: int) -> None:
+        self.prompt_tokens += tokens
+        self.cached_tokens += max(0, tokens - computed)
+
+    def _missed_bytes(self) -> int:
+        return self._kernels.supply.misses.bytes if self._kernels else 0
