@@ -70,10 +70,15 @@ def _running(command: Sequence[object], environment: dict[str, str]) -> Iterator
 
 
 @contextmanager
-def ours(setup: Setup, flags: Sequence[object] = (), kernel_cache: Path | None = None) -> Iterator[Server]:
+def ours(
+    setup: Setup, flags: Sequence[object] = (), kernel_cache: Path | None = None, own_home: str = ""
+) -> Iterator[Server]:
     """In a home of its own. The kernel cache also holds its profile of the machine."""
-    with tempfile.TemporaryDirectory() as own_home:
-        environment = {"EDGESERVE_HOME": own_home, "EDGESERVE_KERNEL_CACHE": str(kernel_cache or home() / "kernels")}
+    with tempfile.TemporaryDirectory() as fresh_home:
+        environment = {
+            "EDGESERVE_HOME": own_home or fresh_home,
+            "EDGESERVE_KERNEL_CACHE": str(kernel_cache or home() / "kernels"),
+        }
         if setup.variant != "native":
             # What stays on ggml's kernels must be held to the same instruction set as our own.
             libraries = str(llama_server(setup.variant).parent)
