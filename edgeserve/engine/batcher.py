@@ -100,8 +100,9 @@ class Batcher:
     def step(self) -> None:
         start_time = time.monotonic()
         running = self._admit()
+        until = time.monotonic() + _SECONDS_TO_RESTORE
         for _, seat in running:
-            self._residents.restore(seat.resident, until=time.monotonic() + _SECONDS_TO_RESTORE / len(running))
+            self._residents.restore(seat.resident, until)
         # The last in the order give way when the cache is full. They come back from their pages.
         while not self._residents.make_room(sum(shares := self._shares(running))):
             self._unseat(running.pop()[0])

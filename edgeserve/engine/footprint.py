@@ -1,6 +1,7 @@
 """Divides the engine's memory. The KV cache and pages take what they need, and the experts have the rest."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
@@ -24,6 +25,7 @@ class Footprint:
         self._limit, self._process = limit, psutil.Process()
         self._kernels: Kernels | None = None
         self._fixed_bytes = self._page_bytes = 0
+        self._preparer = ThreadPoolExecutor(1)
         self.use_buffers(Buffers())
 
     def begin(self, kernels: Kernels | None) -> None:
@@ -54,6 +56,16 @@ class Footprint:
         if self.cells_touched > self._cells_reserved:
             self._cells_reserved = self.cells_touched + _CELL_STEP
             self.review(now)
+
+    def prepare_cells(self, used: int, added: int) -> None:
+        """Before many are restored. Most of that time goes to getting fresh memory, which another core can share."""
+        first = self.cells_touched
+        if used + added > first:
+            self.expect_cells(first, used + added - first, now=True)
+            self._preparer.submit(self._buffers.fault_in, first, used + added)
+
+    def finish_preparing(self) -> None:
+        self._preparer.submit(int).result()
 
     def set_aside(self, size_bytes: int) -> bool:
         """For pages outside the KV cache. False if the bound does not allow that much."""

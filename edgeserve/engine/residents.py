@@ -19,6 +19,7 @@ _MOST_UNSAVED_TOKENS = 2048
 # Where experts could use the memory, this much is kept beside the longest sequence, for side requests.
 _SIDE_REQUEST_CELLS = 2048
 _PAGES_READ_AHEAD = 64
+_CELLS_WORTH_PREPARING = 2048
 
 
 @dataclass(eq=False)
@@ -39,9 +40,8 @@ class Resident:
     def stop(self) -> int:
         """How far it may be computed before something else must happen."""
         ahead = [place for place in self.checkpoints_due if place > self.length]
-        return max(
-            self.length, min([len(self.chain), *ahead, *([self.to_restore[0].start] if self.to_restore else [])])
-        )
+        ahead += [page.start for page in islice(self.to_restore, 1)]
+        return max(self.length, min(ahead, default=len(self.chain)))
 
 
 class Residents:
@@ -71,12 +71,14 @@ class Residents:
         resident = Resident(self._slot_for(route.taken), chain, prompt_tokens)
         self._by_slot[resident.slot] = resident
         self._follow(resident, route)
+        cells = route.reused_tokens - resident.length
+        if resident.to_restore and cells > _CELLS_WORTH_PREPARING and self.make_room(cells):
+            self._context.footprint.prepare_cells(self._context.sequences.cells.used, cells)
         if 2 * route.reused_tokens > len(chain):
             resident.history = History.CONTINUED
         if self.layout is not Layout.RANGES:
-            resident.checkpoints_due = chain.checkpoint_places(whole=self.layout is Layout.SNAPSHOTS) | {
-                chain.last_cut(route.known_tokens)
-            }
+            resident.checkpoints_due = chain.checkpoint_places(whole=self.layout is Layout.SNAPSHOTS)
+            resident.checkpoints_due.add(chain.last_cut(route.known_tokens))
         self._tiers.touch({page.name: self._worth(page) for page in (*chain.pages, *route.stored)})
         return resident
 

@@ -53,6 +53,12 @@ class Index:
     def remove(self, tier: Tier, name: bytes) -> None:
         self.bytes[tier] -= self.sizes[tier].pop(name, 0)
 
+    def clear(self) -> None:
+        self._entries.clear()
+        for tier, sizes in self.sizes.items():
+            sizes.clear()
+            self.bytes[tier] = 0
+
     def touch(self, name: bytes, now: float, worth: float) -> None:
         """A request has this page's text, whether or not the page is still stored."""
         if entry := self._entries.get(name):

@@ -90,10 +90,15 @@ class Vault:
         finally:
             Path(unfinished).unlink(missing_ok=True)
 
-    def read(self, name: bytes, size: int) -> Bytes | None:
-        """None if the file is not what was written under this name, with this key, in this format."""
+    def read(self, name: bytes, size: int, spent: Bytes | None = None) -> Bytes | None:
+        """None if the file is not what was written under this name, with this key, in this format.
+
+        `spent` is an earlier result that is no longer needed, whose memory may serve again.
+        """
         # The cipher cannot work in place, so each piece is decrypted into the room that the one before has left.
-        memory = np.frombuffer(untouched(_PIECE_BYTES + room_for(size)), np.uint8)
+        room, memory = _PIECE_BYTES + room_for(size), None if spent is None else spent.base
+        if not (isinstance(memory, np.ndarray) and room <= len(memory) < 2 * room):
+            memory = np.frombuffer(untouched(room), np.uint8)
         data, filled = memory[_PIECE_BYTES:], 0
         with open_direct(self._path(name)) as file:
             while filled < size and not filled % ALIGNMENT and (count := file.readinto(data[filled:].data)):

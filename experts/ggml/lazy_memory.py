@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_int, c_size_t, c_uint8
@@ -10,6 +11,7 @@ from experts.ggml import abi
 from experts.ggml.abi import Address, Tensor
 from experts.pages import LARGE_PAGE, untouched
 
+_POPULATE_FOR_WRITING, _CELLS_AT_ONCE = 23, 1024
 _memory: dict[int, mmap.mmap] = {}
 _still_zero: set[int] = set()
 _tensors: list[Tensor] = []
@@ -20,12 +22,22 @@ class Buffers:
 
     def __init__(self) -> None:
         self.total_bytes = 0
-        # Of each tensor that has a row for every cell of the context: the bytes of a row, and of the whole.
-        self.growing: list[tuple[int, int]] = []
+        # Of each tensor that has a row for every cell of the context: its address, and the bytes of a row and of all.
+        self.growing: list[tuple[int, int, int]] = []
 
     def bytes_at(self, cells: int) -> int:
         """The most that can be resident while only the first cells of the KV cache have been used."""
-        return self.total_bytes - sum(max(0, size - cells * row - LARGE_PAGE) for row, size in self.growing)
+        return self.total_bytes - sum(max(0, size - cells * row - LARGE_PAGE) for _, row, size in self.growing)
+
+    def fault_in(self, first_cell: int, end_cell: int) -> None:
+        """Makes those cells resident without changing them: from the end, as they are filled from the start."""
+        if sys.platform != "linux":
+            return
+        advise = ctypes.CDLL(None).madvise
+        for end in range(end_cell, first_cell, -_CELLS_AT_ONCE):
+            for address, row, _ in self.growing:
+                start = (address + max(first_cell, end - _CELLS_AT_ONCE) * row) & -mmap.PAGESIZE
+                advise(Address(start), c_size_t(address + end * row - start), _POPULATE_FOR_WRITING)
 
 
 @contextmanager
@@ -38,7 +50,7 @@ def lazy_buffers(context_tokens: int) -> Iterator[Buffers]:
         made = _memory.keys() - earlier
         buffers.total_bytes = sum(len(_memory[address]) for address in made)
         caches = [tensor for tensor in _tensors if tensor.buffer in made and not tensor.view_src]
-        buffers.growing = [(t.nb[1], t.nb[2]) for t in caches if t.ne[1] >= context_tokens and t.ne[2] == 1]
+        buffers.growing = [(t.data, t.nb[1], t.nb[2]) for t in caches if t.ne[1] >= context_tokens and t.ne[2] == 1]
     finally:
         for address in _memory:
             abi.Buffer.from_address(address).init_tensor = 0

@@ -7,10 +7,11 @@ import shutil
 import numpy as np
 import pytest
 
+from edgeserve.cli.bench_text import prompt as prose
 from edgeserve.engine import core as core_module
 from edgeserve.engine.llama import Run, sequences
 from edgeserve.engine.records import MemoryLimit
-from edgeserve.kv import tiers, vault
+from edgeserve.kv import disk, vault
 from edgeserve.kv.index import Tier
 from edgeserve.kv.routes import Layout
 from tests.engine.cores import distance, opened
@@ -80,6 +81,28 @@ def test_a_turn_without_the_last_answers_thinking_computes_only_its_tail(path, r
         with opened(path) as bench:
             request = bench.ask(following)
     assert bench.cached(request) >= 3000 and distance(bench.logits[request], cold(path, following)) < ROUNDING
+
+
+@pytest.mark.parametrize("family", ["granite", "gpt-oss", "granitehybrid"])
+def test_pages_restored_in_another_order_of_cells_are_within_a_small_kl(family, models, granite):
+    path, log_chances = granite if family == "granite" else models[family], []
+    for restarted in (False, True):
+        with opened(path, threads=2) as bench:
+            text = bench.core.model.tokenise([prose(700, 0)])[:1000]
+            if not restarted:
+                # The second half of the text gets the cells that lie before those of the first.
+                bench.ask(bench.turn(0, 600))
+                bench.ask(text[:400])
+                bench.core.residents.drop(bench.core.residents._by_slot[0])
+                bench.ask(text[:800])
+                bench.rest()
+            request = bench.ask(text)
+            assert bench.cached(request) == 800
+            log_chances.append(bench.logits[request][0] - np.logaddexp.reduce(bench.logits[request][0]))
+            bench.core.residents.evict_all(save=False)
+    stayed, restored = log_chances
+    print(family, np.exp(stayed) @ (stayed - restored))
+    assert np.exp(stayed) @ (stayed - restored) < 0.05
 
 
 def test_an_edit_in_the_middle_keeps_the_system_prompt(path):
@@ -163,7 +186,7 @@ def test_the_quota_and_the_floor_of_free_space_hold(models, monkeypatch):
 
     everything = used_after_work()
     assert everything / 4 < used_after_work(cache_bytes=everything // 2) <= everything // 2
-    monkeypatch.setattr(tiers, "FREE_SPACE_FLOOR_BYTES", 10**18)
+    monkeypatch.setattr(disk, "FREE_SPACE_FLOOR_BYTES", 10**18)
     assert used_after_work() == 0
 
 

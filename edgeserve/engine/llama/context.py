@@ -73,6 +73,7 @@ class Context(AbstractContextManager["Context"]):
         if not self._handle:
             raise UserError(f"No context of {self.tokens} tokens could be made ({cause()}): try a smaller --context.")
         self._llama.callback(ll.llama_free, self._handle)
+        self._llama.callback(self.footprint.finish_preparing)
         self._batch: Any = ll.llama_batch_ext_init(self._handle)
         self._llama.callback(ll.llama_batch_ext_free, self._batch)
         self.sequences = Sequences(self._handle, self._model.architecture, self.parallel, self.footprint)
