@@ -15,6 +15,7 @@ from experts.kernels.simd.ops import (
     LANES,
     LOG2_E,
     VECTOR,
+    clear_vector,
     exp2,
     filled,
     fma,
@@ -33,7 +34,6 @@ _MINUS_INFINITY = float("-inf")
 
 _mask_value = traced(lambda at: load_scalar(at, F16).to(F32) * LOG2_E)
 _scale_vector = traced(lambda source, target, scale: store(target, load(source) * scale * LOG2_E))
-_clear_vector = traced(lambda at: store(at, filled(0)))
 
 
 @traced
@@ -156,7 +156,7 @@ def _attend(shape: HeadShape, queries: int) -> Step:
             partial = partials + partial_stride * row
             softmax(job, scores + SCORES_STRIDE * row, job.biases + start, keys, partial + 4 * value_size)
             for at in range(partial, partial + 4 * value_size, VECTOR):
-                _clear_vector(at)
+                clear_vector(at)
         for key in range(0, keys, BLOCK):
             next_key = min(key + _AHEAD, remaining - BLOCK)
             for row in range(first, last, queries):

@@ -20,6 +20,7 @@ from experts.kernels.simd.ops import (
     maximum,
     reduce_each,
     store,
+    zero_vector,
 )
 from experts.kernels.simd.tracing import floats, jit, traced
 from experts.kernels.simd.values import I32, I64, Operand, Value
@@ -31,7 +32,7 @@ _SUMS = 8 if LANES == 8 else 16  # registers for sums: AVX2 has half as many
 Rows = Sequence[Value]
 
 _cap_vector = traced(lambda at, softcap: store(at, capped(load(at), softcap)))
-_no_scores, _zeros = traced(lambda: filled(NO_SCORE)), traced(lambda: filled(0))
+_no_scores = traced(lambda: filled(NO_SCORE))
 _largest_lane = traced(lambda vector: reduce_each([vector], maximum))
 _first_lane = traced(lambda vector: vector[0])
 _sum_of_lanes = traced(lambda vector: reduce_each([vector])[0])
@@ -52,7 +53,7 @@ def _exponentiate(at: Value, largest: Value, total: Value) -> Value:
 @jit
 def softmax(job: Any, scores: int, biases: int, keys: int, statistics: int) -> None:
     """Leaves weights that are not yet divided by their sum, and notes the largest score and that sum."""
-    largest, total = _no_scores(), _zeros()
+    largest, total = _no_scores(), zero_vector()
     for at in range(0, 4 * keys, VECTOR):
         if job.softcap:
             _cap_vector(scores + at, job.softcap)

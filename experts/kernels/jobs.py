@@ -57,7 +57,7 @@ class ProductJob(ctypes.Structure):
         inputs input_slots input_slot_stride input_token_stride tokens slots
         ids ids_stride shares shares_stride out
         wait routed look_ahead always tables table_count layer use
-        encoded order sources sorted_shares expert_ends bundles bundle_count task_tiles bands
+        encoded order sources sorted_shares expert_ends bundles bundle_count bundle_tokens task_tiles bands
         threads counters private private_stride
         """,
         "alpha limit up_shift",

@@ -16,6 +16,8 @@ _TASKS_PER_THREAD = 4
 LIGHT_VALUES = 1 << 14
 # What a task adds to should stay in its core's L2 cache.
 _TASK_BYTES = 256 << 10
+# So should the inputs that each tile of weights meets, as long as that leaves enough to be worth unpacking it for.
+_BUNDLE_BYTES, _LEAST_BUNDLE_TILES = 512 << 10, 12
 # Without it, all slabs of one input would fall into the same sets of the cache and evict each other.
 _STAGGER_BYTES = 83 * 64
 _HeadShape = tuple[str, int, str, int]
@@ -75,7 +77,9 @@ class Launcher:
             job.task_tiles = max(1, even)
             second = 4 * tile_rows * tokens * job.task_tiles
         job.slab_stride = tokens * job.input_slots * job.slab_bytes + _STAGGER_BYTES
-        slots = tokens * job.slots
+        slots, slabs = tokens * job.slots, 1 if product.dot else -(-job.columns // jobs.SLAB)
+        cached = _BUNDLE_BYTES // (slabs * job.slab_bytes * self.library.target.tile_tokens)
+        job.bundle_tokens = min(jobs.BUNDLE_TOKENS, max(_LEAST_BUNDLE_TILES, cached) * self.library.target.tile_tokens)
         self._reserve(
             job,
             expert_ends=8 * (job.experts + 1),
@@ -84,7 +88,7 @@ class Launcher:
             sources=8 * slots,
             sorted_shares=4 * slots,
             private=tile_rows * (jobs.PANEL_BYTES_PER_ROW + 4 * jobs.BUNDLE_TOKENS) + second,
-            encoded=(1 if product.dot else -(-job.columns // jobs.SLAB)) * job.slab_stride,
+            encoded=slabs * job.slab_stride,
         )
         encoded = tokens * job.input_slots * job.columns
         # A single tile, such as a small router, is a single task.

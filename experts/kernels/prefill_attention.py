@@ -12,7 +12,7 @@ from experts.kernels.elements import prefetch_row
 from experts.kernels.heads import NO_SCORE, HeadShape, cell_of, job_at, mask_at, query_at, sink_score
 from experts.kernels.jobs import PREFILL_KEYS, PrefillMemory, prefill_memory
 from experts.kernels.prefill_tiles import LINE, LINE_QUERIES, TILE_LINES
-from experts.kernels.simd.ops import LANES
+from experts.kernels.simd.ops import LANES, zero_vector
 from experts.kernels.simd.tracing import floats, int32s, int64s, jit, traced
 from experts.kernels.simd.values import Value
 from experts.kernels.tasks import STEP_SIGNATURE, Step, balanced, reset_counters, share, split
@@ -81,7 +81,7 @@ def _encode_tile(shape: HeadShape, memory: PrefillMemory) -> Callable[..., Value
     @jit
     def encode_tile(job: Any, part: int, kv_head: int, first_key: int, private: int) -> Value:
         """Returns the size of the largest value."""
-        largest = tiles.zero_vector()
+        largest = zero_vector()
         for key in range(PREFILL_KEYS):
             row = _key_row(job, part, kv_head, first_key + key)
             encode_key(private + memory.keys + 2 * key_size * key, private + memory.key_scales + 4 * key, row)
@@ -162,7 +162,7 @@ def _attend(shape: HeadShape) -> Step:
         count = min(job.task_queries, job.tokens * group - first)
         begin(job, part, kv_head, first, count, private)
         for first_key in range(0, job.columns, PREFILL_KEYS):
-            encoded, largest_value = False, tiles.zero_vector()
+            encoded, largest_value = False, zero_vector()
             for query in range(0, count, LINE_QUERIES):
                 summary, last = 0, min(count, query + LINE_QUERIES) - 1
                 for token in range((first + query) // group, (first + last) // group + 1):

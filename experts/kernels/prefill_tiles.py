@@ -31,6 +31,7 @@ from experts.kernels.simd.ops import (
     rounded,
     square_root,
     store,
+    zero_vector,
 )
 from experts.kernels.simd.tracing import jit, traced
 from experts.kernels.simd.values import F32, I16, I32, I64, Value, where
@@ -45,7 +46,6 @@ _HIDDEN_PAIR = 0xFC00FC00  # two half-precision minus infinities
 Line = Sequence[Value]
 Tile = Sequence[Line]
 
-zero_vector = traced(lambda: filled(0))
 zero_line = traced(lambda: [filled(0)] * _VECTORS)
 load_line = traced(lambda at: [load(at + VECTOR * i) for i in range(_VECTORS)])
 

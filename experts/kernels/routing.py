@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from experts.kernels.jobs import BUNDLE_TOKENS, Bundle
+from experts.kernels.jobs import Bundle
 from experts.kernels.simd.ops import TARGET
 from experts.kernels.simd.tracing import floats, int32s, int64s, jit, record_at
 
@@ -57,8 +57,8 @@ def route(job: Any) -> None:
 def _add_bundles(job: Any, index: int, expert: int, start: int, count: int) -> int:
     if job.use:
         int64s(job.use)[expert] += count
-    parts = (count + BUNDLE_TOKENS - 1) // BUNDLE_TOKENS
-    size = min(BUNDLE_TOKENS, (count + parts * _TILE_TOKENS - 1) // (parts * _TILE_TOKENS) * _TILE_TOKENS)
+    parts = (count + job.bundle_tokens - 1) // job.bundle_tokens
+    size = min(job.bundle_tokens, (count + parts * _TILE_TOKENS - 1) // (parts * _TILE_TOKENS) * _TILE_TOKENS)
     while count > 0:
         entry = bundle(job, index)
         entry.expert, entry.first, entry.count = expert, start, min(size, count)

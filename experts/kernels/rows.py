@@ -14,13 +14,14 @@ from experts.kernels.simd.ops import (
     reduce_each,
     square_root,
     store,
+    zero_vector,
 )
 from experts.kernels.simd.tracing import int32s, jit, record_at, traced
 from experts.kernels.simd.values import F32, I32, Value, constant, where
 from experts.kernels.tasks import STEP_SIGNATURE, share, split
 
 _job_at = record_at(RowsJob)
-_zeros, _no_ranks = traced(lambda: filled(0)), traced(lambda: filled(0, I32))
+_no_ranks = traced(lambda: filled(0, I32))
 _add_squares = traced(lambda total, at: fma(load(at), load(at), total))
 _scale = traced(lambda target, source, weights, factor: store(target, load(source) * factor * load(weights)))
 _store = traced(lambda at, vector: store(at, vector))
@@ -41,7 +42,7 @@ def _normalise(_: int, thread: int, threads: int, address: int) -> None:
     """out = row / sqrt(mean of its squares + epsilon) * weights"""
     job = _job_at(address)
     for index in share(job.rows, thread, threads):
-        row, out, squares = _row(job, index), job.out + 4 * job.columns * index, _zeros()
+        row, out, squares = _row(job, index), job.out + 4 * job.columns * index, zero_vector()
         for at in range(0, 4 * job.columns, VECTOR):
             squares = _add_squares(squares, row + at)
         factor = _inverse_root_mean(squares, job.columns, job.epsilon)

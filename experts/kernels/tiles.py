@@ -7,18 +7,16 @@ multiply(weights, stride, rows, columns, sources, count, slab_stride, tile, pane
     are listed at `sources`. `panel` is room to work in. The weights at `ahead` will be needed next.
 """
 
-from experts.kernels.simd.ops import TARGET, VECTOR, filled, store
-from experts.kernels.simd.tracing import jit, traced
+from experts.kernels.simd.ops import TARGET, VECTOR, clear_vector
+from experts.kernels.simd.tracing import jit
 
 ENCODE_SIGNATURE = f"void({', '.join(['int64'] * 4)})"
 MULTIPLY_SIGNATURE = f"void({', '.join(['int64'] * 10)})"
 VECTORS, TILE_ROWS = TARGET.tile_vectors, TARGET.tile_rows
 TILE_BYTES = 4 * TILE_ROWS  # for each token
 
-_clear_vector = traced(lambda at: store(at, filled(0)))
-
 
 @jit
 def clear_tile(tile: int, tokens: int) -> None:
     for at in range(tile, tile + tokens * TILE_BYTES, VECTOR):
-        _clear_vector(at)
+        clear_vector(at)

@@ -58,6 +58,10 @@ def filled(number: float, element: Any = F32) -> Value:
     return constant(element, number, LANES)
 
 
+zero_vector = traced(lambda: filled(0))
+clear_vector = traced(lambda at: store(at, filled(0)))
+
+
 @traced
 def prefetch(address: Value) -> None:
     call("llvm.prefetch.p0", ir.VoidType(), _pointer(address, I8), I32(0), I32(3), I32(1))
