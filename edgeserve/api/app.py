@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import time
 from collections.abc import Collection
 from dataclasses import replace
@@ -14,7 +15,8 @@ from edgeserve.api import control, openai_answer, status
 from edgeserve.api.errors import error_response
 from edgeserve.api.guards import LocalOnly, WhileConnected
 from edgeserve.api.openai_request import ChatBody
-from edgeserve.api.wire import EventStream, Holding, api_key, parse
+from edgeserve.api.owner import owner_of
+from edgeserve.api.wire import EventStream, Holding, parse
 from edgeserve.chat.records import Refusal
 from edgeserve.chat.service import Chat
 from edgeserve.daemon.front import Front
@@ -58,7 +60,7 @@ def create_app(front: Front, origins: Collection[str], token: str) -> FastAPI:
     @app.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
         body = parse(await http.body(), ChatBody)
-        request = replace(body.translate(), owner=api_key(http.headers))
+        request = replace(body.translate(), owner=await asyncio.to_thread(owner_of, http))
         model = await front.resolve(body.model)
 
         async def answer(chat: Chat) -> Response:

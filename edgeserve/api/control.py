@@ -7,8 +7,9 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 from starlette.responses import JSONResponse, Response
 
+from edgeserve.api.owner import api_key
 from edgeserve.api.status import memory_report
-from edgeserve.api.wire import Body, api_key, parse
+from edgeserve.api.wire import Body, parse
 from edgeserve.chat.records import Refusal
 from edgeserve.daemon.bound import change_bound
 from edgeserve.daemon.host import Host
@@ -36,8 +37,15 @@ def routes(host: Host, token: str) -> APIRouter:
 
     @router.post("/edgeserve/cache/clear")
     async def clear_cache(http: Request) -> Response:
+        # Only here, since a daemon has no other use for the cipher's library.
+        from edgeserve.kv import vault
+
         _authorise(http, token)
         await asyncio.gather(*(tenant.engine.clear_pages() for tenant in host.loaded() if tenant.engine))
+        try:
+            await asyncio.to_thread(vault.clear)
+        except UserError as error:
+            raise Refusal(str(error)) from None
         return JSONResponse({})
 
     return router

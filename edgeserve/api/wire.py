@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -44,12 +43,6 @@ def parse(raw: bytes, shape: type[SomeBody]) -> SomeBody:
         param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"])[1:]
         reason = problem["msg"].removeprefix("Value error, ")
         raise Refusal(f"{param or 'The body'}: {reason}.", param=param or None) from None
-
-
-def api_key(headers: Headers) -> bytes:
-    """As OpenAI's clients send it, or as Anthropic's do. Empty if there is none."""
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    return (key if scheme.lower() == "bearer" else scheme + key or headers.get("x-api-key", "")).strip().encode()
 
 
 def event(data: object) -> bytes:

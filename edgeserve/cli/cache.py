@@ -8,7 +8,6 @@ import typer
 
 from edgeserve.cli.status import AsJson
 from edgeserve.cli.terminal import printable
-from edgeserve.errors import UserError
 
 
 class Action(StrEnum):
@@ -27,14 +26,11 @@ def cache(
     from edgeserve.kv import vault
     from edgeserve.sizes import describe_bytes
 
-    if action:
-        # A running server holds some in memory too, and would save them later.
-        if find_daemon():
-            post_as_owner("/edgeserve/cache/clear", {})
-        try:
-            vault.clear()
-        except OSError as error:
-            raise UserError(f"Cannot clear the cache ({error}): run this as the user who owns it.") from None
+    if action and find_daemon():
+        # It holds some in memory too, and would save them later.
+        post_as_owner("/edgeserve/cache/clear", {})
+    elif action:
+        vault.clear()
     sizes = [file.size for file in vault.stored_files()]
     report = {"folder": str(vault.folder()), "pages": len(sizes), "bytes": sum(sizes)}
     text = f"{len(sizes):,} pages, {describe_bytes(sum(sizes))}, in {vault.folder()}"

@@ -87,6 +87,8 @@ class Disk:
         for name in files.keys() - self.sizes.keys():
             self._index.describe(name, 1, History.INHERITED, files[name].used_at)
             self._index.add(Tier.SSD, name, files[name].size)
+        for name, file in files.items():
+            self._index.used_elsewhere(name, file.used_at)
 
     def _change_folder(self, change: Callable[..., None], *arguments: object) -> None:
         undisturbed = self._folder_stamp == self._stamp()

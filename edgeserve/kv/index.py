@@ -53,6 +53,9 @@ class Index:
     def remove(self, tier: Tier, name: bytes) -> None:
         self.bytes[tier] -= self.sizes[tier].pop(name, 0)
 
+    def used_elsewhere(self, name: bytes, at: float) -> None:
+        self._entries[name].used_at = max(at, self._entries[name].used_at)
+
     def clear(self) -> None:
         self._entries.clear()
         for tier, sizes in self.sizes.items():

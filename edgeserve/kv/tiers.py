@@ -8,7 +8,6 @@ from concurrent.futures import wait
 from contextlib import AbstractContextManager, suppress
 from typing import Protocol
 
-from edgeserve.kv import vault
 from edgeserve.kv.disk import Disk
 from edgeserve.kv.index import Index, Tier
 from edgeserve.kv.reuse import History
@@ -121,12 +120,11 @@ class Tiers(AbstractContextManager["Tiers"]):
         self._give_back_beyond(self._held_bytes())
 
     def clear(self) -> None:
+        """Forgets every page. The files are for the daemon to remove, once all engines have done so."""
         self.finish_writing()
         self.rest()
         self._in_ram.clear()
         self.index.clear()
-        with suppress(OSError):
-            vault.clear()
 
     def _trim(self, incoming_bytes: int) -> None:
         written, writing = (self._disk.collect_written(), self._disk.writes) if self._disk else ([], {})

@@ -16,7 +16,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from edgeserve.home import home
+from edgeserve.errors import UserError
+from edgeserve.home import home, write_secret
 from experts.pages import untouched
 from experts.store.disk import ALIGNMENT, open_direct
 from experts.store.reader import room_for
@@ -53,9 +54,12 @@ def stored_files() -> Iterator[StoredFile]:
 
 
 def clear() -> None:
-    for path in folder().glob("*"):
-        if path.suffix in (_SUFFIX, _UNFINISHED):
-            path.unlink(missing_ok=True)
+    try:
+        for path in folder().glob("*"):
+            if path.suffix in (_SUFFIX, _UNFINISHED):
+                path.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot clear the cache ({error}): check who owns its files.") from None
 
 
 def size_on_disk(page_bytes: int) -> int:
@@ -136,7 +140,5 @@ def _secret(path: Path) -> bytes:
             if len(secret := path.read_bytes()) == _KEY_BYTES:
                 path.chmod(0o600)
                 return secret
-        path.unlink(missing_ok=True)
-        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(secret := secrets.token_bytes(_KEY_BYTES))
+        write_secret(path, secret := secrets.token_bytes(_KEY_BYTES))
         return secret

@@ -7,12 +7,12 @@ from typing import Any
 
 import llama_cpp as ll
 import numpy as np
-from numpy.typing import NDArray
 
 from edgeserve.engine.footprint import Footprint
 from edgeserve.kv.cells import Cells
 from edgeserve.kv.pages import Page
 from edgeserve.kv.routes import Layout
+from edgeserve.kv.vault import Bytes
 from experts.pages import untouched
 
 # With several sequences in one cache, llama.cpp would swap this family's sparse attention for a wrong one.
@@ -21,7 +21,6 @@ ONE_SEQUENCE_ONLY = frozenset({"minimax-m3"})
 _SAVED_WHOLE = frozenset({"deepseek4", "deepseek41", "glm5-next", "kimi-k31", "qwen4exp", *ONE_SEQUENCE_ONLY})
 # llama.cpp saves a sequence as a head, the KV that has ranges, and the state that has none. This flag omits the second.
 _HEAD_BYTES, _STATE_ONLY, _ALL = 8, ll.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY, 0
-Bytes = NDArray[np.uint8]
 
 
 def needs_scratch_sequence(architecture: str) -> bool:
