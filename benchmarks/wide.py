@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from benchmarks.widen import widen
 from edgeserve.home import home
 from edgeserve.models.library import obtain
 from edgeserve.placement.footprint import buffer_bytes, kv_bytes, process_bytes
@@ -12,7 +13,6 @@ from edgeserve.placement.memory import server_bytes
 from edgeserve.placement.records import Wishes
 from edgeserve.placement.shape import read_shape
 from edgeserve.sizes import describe_bytes
-from tests.support.widen import widen
 
 
 def granite(width: int = 1) -> Path:

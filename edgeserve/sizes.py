@@ -11,7 +11,7 @@ LEAST_BARE_BYTES = 10**7
 
 def byte_count(text: str) -> int:
     """Reads 8GB, `8 gb`, 8G or 1.5GiB. GB is 10^9 bytes, and GiB 2^30."""
-    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,15})?|\.[0-9]{1,15})\s*(?:([kmgt])(i?))?(b?)", text.strip().lower())
+    match = re.fullmatch(r"([0-9]{1,30}(?:\.[0-9]{1,15})?|\.[0-9]{1,15})\s*(?:([kmgt])(i?))?(b?)", text.strip().lower())
     if not match or (not match[2] and not match[4] and Decimal(match[1]) < LEAST_BARE_BYTES):
         raise ValueError("give a size with its unit, such as 8GB, 1.5GiB or 600MB")
     power = "kmgt".index(match[2]) + 1 if match[2] else 0

@@ -62,7 +62,12 @@ class Renderer:
     async def close(self) -> None:
         """Unlike after `stop`, no later render starts another child."""
         self._closed = True
-        await self.stop()
+        if self._child:
+            with suppress(ProcessLookupError):
+                self._child.kill()
+        # A render that is under way ends first: two tasks cannot read one pipe.
+        async with self._turn:
+            await self.stop()
 
     async def _ask(self, messages: Sequence[Message]) -> tuple[Prompt, str | None]:
         if self._closed:

@@ -25,8 +25,6 @@ class Chat:
         """Raises every Refusal before the first event. Closing the stream cancels the generation."""
         sampling = self._sampling(request)
         tokens = await self.tokenise(request.messages)
-        if self._engine.is_full:
-            raise Refusal("Too many requests are waiting: try again when some have ended.", "queue_full")
         room = self._engine.facts.context_tokens - len(tokens)
         # A tenth of a list's memory, for as long as it waits.
         return self._answer(array("i", tokens), sampling, min(request.max_tokens or room, room), request)

@@ -1,28 +1,25 @@
 """The command `plan`."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from edgeserve.cli.options import text_option
 from edgeserve.cli.terminal import printable
-
-
-def _option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help, show_default=False)
 
 
 def plan(
     model: Annotated[
         str | None, typer.Argument(metavar="MODEL", help="A catalog name, org/repo[:quant], a GGUF file or a folder.")
     ] = None,
-    memory: Annotated[str | None, _option("SIZE", "As for `up`. Default: what is available now.")] = None,
-    context: Annotated[str | None, _option("TOKENS", "As for `up`. Default: as much as fits, up to 64k.")] = None,
-    kv_type: Annotated[str | None, _option("f16|q8_0", "As for `up`.")] = None,
-    threads: Annotated[str | None, _option("N", "As for `up`.")] = None,
-    parallel: Annotated[str | None, _option("N", "As for `up`.")] = None,
+    memory: Annotated[str | None, text_option("SIZE", "As for `up`. Default: what is available now.")] = None,
+    context: Annotated[str | None, text_option("TOKENS", "As for `up`. Default: as much as fits, up to 64k.")] = None,
+    kv_type: Annotated[str | None, text_option("f16|q8_0", "As for `up`.")] = None,
+    threads: Annotated[str | None, text_option("N", "As for `up`.")] = None,
+    parallel: Annotated[str | None, text_option("N", "As for `up`.")] = None,
     assume: Annotated[
-        list[str] | None, _option("gpu=SIZE,ram=SIZE", "Plan for hardware that this machine does not have.")
+        list[str] | None, text_option("gpu=SIZE,ram=SIZE", "Plan for hardware that this machine does not have.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:

@@ -1,12 +1,10 @@
 """`up` and `down`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-
-def _option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help, show_default=False)
+from edgeserve.cli.options import text_option
 
 
 # All are taken as text: Settings checks them, so that they read the same here, in the environment and in config.toml.
@@ -18,26 +16,30 @@ def up(
             help="A catalog name, org/repo[:quant], a GGUF file or a folder. Default: the last one used.",
         ),
     ] = None,
-    port: Annotated[str | None, _option("N", "Default: 11500. 0 takes any free port.")] = None,
-    host: Annotated[str | None, _option("ADDRESS", "A loopback address. Default: 127.0.0.1.")] = None,
+    port: Annotated[str | None, text_option("N", "Default: 11500. 0 takes any free port.")] = None,
+    host: Annotated[str | None, text_option("ADDRESS", "A loopback address. Default: 127.0.0.1.")] = None,
     context: Annotated[
-        str | None, _option("TOKENS", "Context size, such as 8192 or 32k. Default: what fits, up to 64k.")
+        str | None, text_option("TOKENS", "Context size, such as 8192 or 32k. Default: what fits, up to 64k.")
     ] = None,
     memory: Annotated[
-        str | None, _option("SIZE|auto", "A bound on the memory of all its processes, such as 8GB. Default: auto.")
+        str | None, text_option("SIZE|auto", "A bound on the memory of all its processes, such as 8GB. Default: auto.")
     ] = None,
     unload_after: Annotated[
-        str | None, _option("TIME|never", "Unload a model that is unused for this long. Default: 30m.")
+        str | None, text_option("TIME|never", "Unload a model that is unused for this long. Default: 30m.")
     ] = None,
     cache: Annotated[
-        str | None, _option("SIZE|off", "Disk space for computed prompts, which are encrypted. Default: 20GB.")
+        str | None, text_option("SIZE|off", "Disk space for computed prompts, which are encrypted. Default: 20GB.")
     ] = None,
-    threads: Annotated[str | None, _option("N", "Threads that compute. Default: as measured to be fastest.")] = None,
-    kv_type: Annotated[str | None, _option("f16|q8_0", "Type of the KV cache. Default: f16.")] = None,
-    parallel: Annotated[str | None, _option("N", "Requests that decode together. Default: 8.")] = None,
-    template: Annotated[str | None, _option("FILE", "A Jinja chat template to use in place of the model's.")] = None,
+    threads: Annotated[
+        str | None, text_option("N", "Threads that compute. Default: as measured to be fastest.")
+    ] = None,
+    kv_type: Annotated[str | None, text_option("f16|q8_0", "Type of the KV cache. Default: f16.")] = None,
+    parallel: Annotated[str | None, text_option("N", "Requests that decode together. Default: 8.")] = None,
+    template: Annotated[
+        str | None, text_option("FILE", "A Jinja chat template to use in place of the model's.")
+    ] = None,
     allow_origin: Annotated[
-        list[str] | None, _option("ORIGIN", "Let this web origin call the API. Repeatable.")
+        list[str] | None, text_option("ORIGIN", "Let this web origin call the API. Repeatable.")
     ] = None,
     detach: Annotated[
         bool | None, typer.Option("--detach/--no-detach", help="Return once ready, and serve in the background.")

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from edgeserve.chat.records import Refusal
 from edgeserve.daemon.host import Host
+from edgeserve.daemon.planning import Survey
 from edgeserve.daemon.tenant import Tenant
 from edgeserve.placement.budget import needed_bytes, to_unload
 from edgeserve.placement.memory import server_bytes
@@ -18,7 +19,7 @@ async def change_bound(host: Host, bound_bytes: int | None) -> None:
     """Returns once our processes are within it. After a Refusal nothing has changed."""
     tenants = sorted(host.tenants.values(), key=lambda tenant: -tenant.used_at)
     if bound_bytes is not None:
-        _check(tenants, bound_bytes)
+        _check(tenants, tenants[0].survey if tenants else host.last_survey, bound_bytes)
     host.account.bound_bytes = bound_bytes
     misfits = [tenant for tenant in tenants if not tenant.busy and _needs_another_plan(host, tenant)]
     for tenant in misfits:
@@ -34,7 +35,7 @@ async def change_bound(host: Host, bound_bytes: int | None) -> None:
             pass
 
 
-def _check(tenants: list[Tenant], bound_bytes: int) -> None:
+def _check(tenants: list[Tenant], last_used: Survey | None, bound_bytes: int) -> None:
     busy = [tenant for tenant in tenants if tenant.busy]
     if busy and (needed := needed_bytes([tenant.claim() for tenant in busy])) > bound_bytes:
         names = " and ".join(
@@ -43,20 +44,26 @@ def _check(tenants: list[Tenant], bound_bytes: int) -> None:
         raise _too_small(f"the requests that are open on {names}", needed, ", or try again when they have ended")
     if not tenants and bound_bytes < server_bytes(models=1):
         raise _too_small("the server itself", server_bytes(models=1))
-    for tenant in tenants[:1]:
+    if last_used:
         try:
-            tenant.survey.plan(bound_bytes - server_bytes(models=1))
+            last_used.plan(bound_bytes - server_bytes(models=1))
         except DoesNotFit as refusal:
-            raise _too_small(tenant.model.name, bound_bytes + refusal.lacking_bytes) from None
+            raise _too_small(last_used.model.name, bound_bytes + refusal.lacking_bytes) from None
 
 
 def _needs_another_plan(host: Host, tenant: Tenant) -> bool:
     bound_bytes = host.account.bound_bytes
     if bound_bytes is not None and server_bytes(models=1) + tenant.plan.floor_bytes > bound_bytes:
         return True
-    with suppress(DoesNotFit):
-        possible = tenant.survey.plan(host.account.plannable_bytes(bound_bytes)).context_tokens
-        return tenant.plan.context_tokens < min(possible, AMPLE_CONTEXT_TOKENS)
+    return context_could_grow(host, tenant, by=1)
+
+
+def context_could_grow(host: Host, tenant: Tenant, by: float) -> bool:
+    """Whether it has a short one, and a new plan would give it more than that many times as much."""
+    survey, context = tenant.survey, tenant.plan.context_tokens
+    if context < min(AMPLE_CONTEXT_TOKENS, survey.wishes.context or survey.shape.trained_context):
+        with suppress(DoesNotFit):
+            return survey.plan(host.account.plannable_bytes(host.account.bound_bytes)).context_tokens > by * context
     return False
 
 

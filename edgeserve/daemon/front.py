@@ -42,6 +42,8 @@ class Front:
         async with AsyncExitStack() as held:
             try:
                 tenant = await held.enter_async_context(self.host.use(model))
+            except Refusal:
+                raise
             except UserError as error:
                 raise Refusal(f"{model.name} could not be loaded. {error}", "model_not_loaded", "model") from None
             self._last_used, self._contexts[model.path] = model, tenant.plan.context_tokens

@@ -3,14 +3,16 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from edgeserve.chat.records import Refusal
 from edgeserve.daemon.account import Account
-from edgeserve.daemon.planning import survey
+from edgeserve.daemon.planning import Survey, survey
 from edgeserve.daemon.tenant import Tenant
 from edgeserve.engine.supervisor import EngineFailure
 from edgeserve.errors import UserError
@@ -20,6 +22,10 @@ from edgeserve.placement.records import Wishes
 
 SECONDS_TO_SHRINK, CHECK_EVERY_SECONDS = 3.0, 0.02
 SECONDS_FOR_LAST_ERRORS, SECONDS_BETWEEN_TRIES = 3.0, 1.0
+# For one model, beyond those that can run.
+MAX_WAITING = 128
+# A client that has stopped reading keeps its model busy, and must not hold up all others for good.
+SECONDS_TO_WAIT_FOR_ROOM = 300
 SHUTTING_DOWN = "The server is shutting down."
 Result = TypeVar("Result")
 
@@ -42,8 +48,10 @@ class Host:
         self.template: str | None = None
         # Those that are loaded or loading.
         self.tenants: dict[Path, Tenant] = {}
+        self.last_survey: Survey | None = None
         self._wishes = wishes
         self._parties: dict[Path, _Party] = {}
+        self._open_requests: Counter[Path] = Counter()
         # First come, first served: a model that waits for room holds back later requests, so that room comes.
         self._turnstile = asyncio.Lock()
         self._surveying = asyncio.Lock()
@@ -64,6 +72,9 @@ class Host:
         """The model stays loaded meanwhile. A UserError says why it could not be loaded."""
         if self._closed:
             raise EngineFailure(SHUTTING_DOWN)
+        if self._open_requests[model.path] >= self._wishes.parallel + MAX_WAITING:
+            raise Refusal("Too many requests are waiting: try again when some have ended.", "queue_full")
+        self._open_requests[model.path] += 1
         if not (party := self._parties.get(model.path)):
             party = self._parties[model.path] = _Party()
             party.entry = self.spawn(self._enter(model, party))
@@ -74,6 +85,7 @@ class Host:
             yield tenant
         finally:
             party.requests -= 1
+            self._open_requests[model.path] -= 1
             if not party.requests:
                 self._leave(model, party)
 
@@ -140,10 +152,13 @@ class Host:
             # Before the turnstile if it can be foreseen, since the machine may have to be measured.
             newcomer = None if self._usable(model) else await self._newcomer(model)
             async with self._turnstile:
+                deadline = time.monotonic() + SECONDS_TO_WAIT_FOR_ROOM
                 while True:
                     if tenant := self._usable(model) or newcomer:
                         if tenant.busy or self._make_room(tenant):
                             break
+                        if time.monotonic() > deadline:
+                            raise Refusal("Other models are busy, and leave no room: try again later.", "queue_full")
                         await self.changed(SECONDS_BETWEEN_TRIES)
                     else:
                         newcomer = await self._newcomer(model)
@@ -167,8 +182,10 @@ class Host:
         # Two measurements at once would spoil each other.
         async with self._surveying:
             memory = self.account.plannable_bytes(self.account.bound_bytes)
-            surveyed = await asyncio.to_thread(survey, model, self._wishes, named_by_up, memory)
-        return Tenant(surveyed, surveyed.plan(memory), self.template if named_by_up else None)
+            alone = not self.account.tenants
+            surveyed = await asyncio.to_thread(survey, model, self._wishes, named_by_up, memory, alone)
+        plan, self.last_survey = surveyed.plan(memory), surveyed
+        return Tenant(surveyed, plan, self.template if named_by_up else None)
 
     def _make_room(self, tenant: Tenant) -> bool:
         """Starts to unload what is in the way. True once the tenant can take a request."""
@@ -211,9 +228,11 @@ class Host:
         deadline = time.monotonic() + SECONDS_FOR_LAST_ERRORS
         while tenant.busy and time.monotonic() < deadline:
             await self.changed(SECONDS_BETWEEN_TRIES)
-        await tenant.close()
-        self.account.tenants.remove(tenant)
-        self._announce()
+        try:
+            await tenant.close()
+        finally:
+            self.account.tenants.remove(tenant)
+            self._announce()
 
     def _announce(self) -> None:
         self._change.set()

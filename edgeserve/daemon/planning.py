@@ -62,11 +62,11 @@ class Survey:
         return make_plan(self.shape, [self.node.with_memory(memory_bytes)], wishes)
 
 
-def survey(model: LocalModel, wishes: Wishes, named_by_up: bool, memory_bytes: int) -> Survey:
-    """Blocks: it reads the file as it is now, and may measure the machine."""
+def survey(model: LocalModel, wishes: Wishes, named_by_up: bool, memory_bytes: int, alone: bool) -> Survey:
+    """Blocks: it reads the file as it is now, and may measure the machine. Unless `alone`, only the first time."""
     if not model.path.exists():
         raise UserError(f"{model.path} is gone: put it back, or choose a model from `edgeserve models`.")
     shape = read_shape(model.path)
     if wishes.context and not named_by_up:
         wishes = replace(wishes, context=min(wishes.context, shape.trained_context))
-    return Survey(model, shape, local_node(model.path, memory_bytes), wishes, not named_by_up)
+    return Survey(model, shape, local_node(model.path, memory_bytes, renew=alone), wishes, not named_by_up)

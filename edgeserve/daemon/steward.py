@@ -2,6 +2,7 @@
 
 import time
 
+from edgeserve.daemon.bound import context_could_grow
 from edgeserve.daemon.host import Host
 from edgeserve.placement.budget import needed_bytes
 
@@ -12,7 +13,9 @@ async def look_after(host: Host, unload_after_seconds: float) -> None:
         pause = host.account.balance()
         loaded = host.loaded()
         for tenant in loaded:
-            if not tenant.busy and time.monotonic() - tenant.used_at >= unload_after_seconds:
+            unused = -1 if tenant.busy else time.monotonic() - tenant.used_at
+            # One that was loaded while memory was short comes back with a longer context.
+            if unused >= unload_after_seconds or (unused > 1 and context_could_grow(host, tenant, by=1.5)):
                 host.unload(tenant)
             elif tenant.take_lesson():
                 host.spawn(tenant.learn())

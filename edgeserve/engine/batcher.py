@@ -153,6 +153,8 @@ class Batcher:
             is_full = len(running) == min(self._context.parallel, self._context.batch_tokens)
             if running and (is_full or request.alone or running[0][0].alone):
                 break
+            if running and self._context.footprint.is_over_target():
+                break
             others = {seat.resident for _, seat in running}
             if request.too_large_beside == others:
                 break

@@ -28,8 +28,6 @@ from experts.store.files import StoreFault, changed
 
 # The last try is made alone, so only the culprit fails.
 MAX_CRASHES = 2
-# Beyond those that can run.
-MAX_WAITING = 128
 _LOAD_ATTEMPTS = 3
 _SECONDS_FOR_REPORT = 2
 _log = logging.getLogger(__name__)
@@ -97,15 +95,8 @@ class Engine:
             return self._fault or str(fault)
         return self._fault
 
-    @property
-    def is_full(self) -> bool:
-        return self._open_requests() >= self._options.parallel + MAX_WAITING
-
-    def _open_requests(self) -> int:
-        return sum(isinstance(call.command, Generate) for call in self._calls.values())
-
     async def clear_pages(self) -> None:
-        """All but those of running requests, on disk too."""
+        """All but those of running requests."""
         with self._call(ClearPages()) as call:
             await call.reply()
 
@@ -132,7 +123,7 @@ class Engine:
         yield event
 
     async def status(self) -> EngineStatus:
-        activity: Reply = Activity(waiting=self._open_requests())
+        activity: Reply = Activity(waiting=sum(isinstance(call.command, Generate) for call in self._calls.values()))
         if self._process:
             with contextlib.suppress(TimeoutError, EngineFailure), self._call(Report()) as call:
                 async with asyncio.timeout(_SECONDS_FOR_REPORT):

@@ -15,7 +15,7 @@ from tests.chat.facts import CHATML, FACTS
 class Scripted:
     """An engine that reads one token a byte and says the given pieces, and a renderer in this process."""
 
-    facts, is_full = FACTS, False
+    facts = FACTS
 
     def __init__(self, pieces=(), template=CHATML):
         self.pieces, self.template = pieces, ChatTemplate(template, FACTS)

@@ -4,10 +4,15 @@ import asyncio
 import json
 import os
 import signal
+import socket
+import sys
+from contextlib import closing
+from http.client import HTTPConnection
 
 import httpx
+import pytest
 
-from edgeserve.engine.supervisor import MAX_WAITING
+from edgeserve.daemon.host import MAX_WAITING
 from tests.api.daemons import Home, eventually, serving, user
 from tests.support.tiny_models import build
 
@@ -42,6 +47,24 @@ def test_a_conversation_is_computed_once_across_turns_and_restarts_until_it_is_c
         assert saved(home) and not saved(home, "CLEAR")
         assert ask(daemon, first)[1] == whole
         daemon.stop_quietly()
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="only root can act as another user")
+def test_another_local_user_with_the_same_key_shares_nothing(tmp_path):
+    def cached_tokens_as(user_id):
+        os.seteuid(user_id)
+        try:
+            connection = socket.create_connection(("127.0.0.1", httpx.URL(daemon.url).port))
+        finally:
+            os.seteuid(0)
+        client = HTTPConnection("localhost")
+        client.sock = connection
+        with closing(client):
+            client.request("POST", "/v1/chat/completions", json.dumps({"messages": user("a" * 99), "max_tokens": 1}))
+            return json.load(client.getresponse())["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    with serving(tmp_path / "home", build("granitemoe", tmp_path / "model.gguf")) as daemon:
+        assert [bool(cached_tokens_as(user_id)) for user_id in (0, 65534, 0, 65534)] == [False, False, True, True]
 
 
 def test_with_the_cache_off_nothing_is_written(tmp_path):

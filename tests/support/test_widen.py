@@ -1,10 +1,10 @@
 import gguf
 import pytest
 
+from benchmarks.widen import widen
 from tests.support import widen as widening
 from tests.support.test_tiny_models import logits_of
 from tests.support.tiny_models import build
-from tests.support.widen import widen
 
 
 def expert_bytes(path):

@@ -26,9 +26,9 @@ class _Kept(NamedTuple):
 
 
 @store.explained()
-def local_node(model_path: Path | None, memory_bytes: int) -> Node:
+def local_node(model_path: Path | None, memory_bytes: int, renew: bool = True) -> Node:
     """Blocks for a few seconds if a measurement is due. With no model, the disk is the one that downloads go to."""
-    cpu, disk = _up_to_date(cpu_for(model_path, memory_bytes)), _up_to_date(disk_for(model_path))
+    cpu, disk = _up_to_date(cpu_for(model_path, memory_bytes), renew), _up_to_date(disk_for(model_path), renew)
     return _node(cpu, disk, memory_bytes)
 
 
@@ -68,9 +68,9 @@ def _kept(subject: Subject) -> _Kept | None:
     return None
 
 
-def _up_to_date(subject: Subject) -> Ledger:
+def _up_to_date(subject: Subject, renew: bool) -> Ledger:
     kept = _kept(subject)
-    if kept and not kept.ledger.is_due(time.time()):
+    if kept and not (renew and kept.ledger.is_due(time.time())):
         return kept.ledger
     try:
         measured = subject.measure()
