@@ -1,8 +1,8 @@
 import gguf
 import pytest
 
+from benchmarks import widen as widening
 from benchmarks.widen import widen
-from tests.support import widen as widening
 from tests.support.test_tiny_models import logits_of
 from tests.support.tiny_models import build
 
