@@ -116,6 +116,9 @@ class Batcher:
             events = self._sample(request, seat.sampler, next(logits)) if run.outputs else []
             self._held += [(request.id, event) for event in events]
             ended += [(request, event) for event in events if isinstance(event, Finish | Failed)]
+        # Before their clients hear of it, or a status could still count them.
+        for request, _ in ended:
+            del self._requests[request.id]
         # If another step like this one would end too late, what is held goes now.
         if ended or any(share > 1 for share in shares) or 2 * time.monotonic() - start_time > self._send_by:
             self._flush()
@@ -125,7 +128,7 @@ class Batcher:
             if isinstance(event, Failed) and request.seat:
                 self._residents.drop(request.seat.resident)
                 request.seat = None
-            self.remove(request.id)
+            self._unseat(request)
 
     def _limits(self) -> Limits:
         context, waits = self._context, len(self._requests) > 1

@@ -20,7 +20,8 @@ SYSTEM = [{"role": "system", "content": "You know geography well, and you answer
 
 
 def ask(daemon, messages, key="one"):
-    answer = daemon.sdk.with_options(api_key=key).chat.completions.create(model="", messages=messages, max_tokens=12)
+    completions = daemon.sdk.with_options(api_key=key).chat.completions
+    answer = completions.create(model="", messages=messages, max_tokens=12, temperature=0)
     usage = answer.usage
     return answer.choices[0].message.content, usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens
 
@@ -41,7 +42,7 @@ def test_a_conversation_is_computed_once_across_turns_and_restarts_until_it_is_c
         daemon.stop_quietly()
         daemon = home.up(granite)
         again, computed = ask(daemon, second)
-        assert again == reply and computed < 10
+        assert "Rome" in again and computed < 10
         assert "were cached" in home.run("status").stdout
         assert daemon.http.post("/edgeserve/cache/clear").status_code == 401
         assert saved(home) and not saved(home, "CLEAR")

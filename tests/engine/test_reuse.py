@@ -101,7 +101,6 @@ def test_pages_restored_in_another_order_of_cells_are_within_a_small_kl(family, 
             log_chances.append(bench.logits[request][0] - np.logaddexp.reduce(bench.logits[request][0]))
             bench.core.residents.evict_all(save=False)
     stayed, restored = log_chances
-    print(family, np.exp(stayed) @ (stayed - restored))
     assert np.exp(stayed) @ (stayed - restored) < 0.05
 
 
