@@ -35,12 +35,13 @@ async def resolve(asked: str, known: list[LocalModel]) -> LocalModel:
     if model := _named(name, known):
         return model
     # An installed repository may have a name like a hosted model's.
-    if known and (not name or (HOSTED.match(name) and "/" not in name)):
+    means_default = not name or (HOSTED.match(name) and "/" not in name)
+    if known and means_default:
         return known[0]
     models = await offered(known)
     if model := _named(name, models):
         return model
-    if not models or not name or (HOSTED.match(name) and "/" not in name):
+    if not models or means_default:
         raise Refusal(NO_MODEL, "model_not_loaded")
     choices = ", ".join(repr(model.name) for model in models)
     raise Refusal(

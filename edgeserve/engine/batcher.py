@@ -176,13 +176,14 @@ class Batcher:
 
     def _must_wait(self, request: _Request, route: Route, other: Resident) -> bool:
         """If so, it also has the other leave a checkpoint where their texts part."""
-        chain = request.chain
+        chain, needs_checkpoint = request.chain, self._residents.layout is not Layout.RANGES
         common = min(chain.common_length(other.chain), len(chain) - 1)
-        if self._residents.layout is not Layout.RANGES:
+        if needs_checkpoint:
             common = chain.last_cut(common)
         if waits := other.length < common >= route.reused_tokens + _TOKENS_WORTH_WAITING_FOR:
             request.waits_for = other, common
-            other.checkpoints_due |= {common} if self._residents.layout is not Layout.RANGES else set()
+            if needs_checkpoint:
+                other.checkpoints_due.add(common)
         return waits
 
     def _flush(self) -> None:
@@ -193,8 +194,9 @@ class Batcher:
     def _sample(self, request: _Request, sampler: Sampler, logits: NDArray[np.float32]) -> Sequence[Reply]:
         events: list[Reply] = []
         if not request.generated:
-            events.append(Cached(max(0, len(request.chain) - request.computed_tokens)))
-            self.tally.count_prompt(len(request.chain), request.computed_tokens)
+            cached = max(0, len(request.chain) - request.computed_tokens)
+            events.append(Cached(cached))
+            self.tally.count_prompt(len(request.chain), cached)
             self._send_by = 0
         try:
             token = sampler.sample(logits)

@@ -31,9 +31,9 @@ class Tally:
         elif tokens > _SHORTEST_TIMED_PROMPT:
             self.prompt += work
 
-    def count_prompt(self, tokens: int, computed: int) -> None:
+    def count_prompt(self, tokens: int, cached: int) -> None:
         self.prompt_tokens += tokens
-        self.cached_tokens += max(0, tokens - computed)
+        self.cached_tokens += cached
 
     def _missed_bytes(self) -> int:
         return self._kernels.supply.misses.bytes if self._kernels else 0
