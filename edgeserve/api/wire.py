@@ -1,5 +1,6 @@
 """What all dialects share on the wire: JSON bodies in, server-sent events out."""
 
+import asyncio
 import codecs
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, aclosing
@@ -65,6 +66,8 @@ class EventStream(Response):
         async with aclosing(self._events) as events:
             async for data in events:
                 await send({"type": "http.response.body", "body": data, "more_body": True})
+                # Events come in bursts, and neither call waits then. A client that has left must be noticed.
+                await asyncio.sleep(0)
         await send({"type": "http.response.body"})
 
 

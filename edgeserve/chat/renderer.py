@@ -62,7 +62,7 @@ class Renderer:
     async def close(self) -> None:
         """Unlike after `stop`, no later render starts another child."""
         self._closed = True
-        if self._child:
+        if self._child and self._turn.locked():
             with suppress(ProcessLookupError):
                 self._child.kill()
         # A render that is under way ends first: two tasks cannot read one pipe.
