@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
+from edgeserve.config_file import read_config
 from edgeserve.engine.records import LONGEST_DRAFT, KvType, Speculation
 from edgeserve.engine.sliding import SHORTEST_WINDOW, USUAL_WINDOW
 from edgeserve.errors import UserError
@@ -16,53 +16,11 @@ from edgeserve.home import home
 from edgeserve.placement.records import MOST_GPUS, Wishes
 from edgeserve.placement.split import Split, parse_split
 from edgeserve.pool.address import MAX_NAME_CHARACTERS, Address, read_address
-from edgeserve.sizes import byte_count, gpu_bound, memory_bound, without_grouping
-from edgeserve.toml_text import nearest, read_toml
+from edgeserve.sizes import byte_count, gpu_bound, memory_bound
+from edgeserve.spellings import duration_seconds, listed, origin, token_count
 
 MIN_KEY_CHARACTERS = 12
 GPU_NAME = r"[a-z]{1,20}[0-9]{1,2}|rpc:127\.0\.0\.1:[0-9]{1,5}"
-SECONDS_IN = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hr": 3600, "hour": 3600}
-SECONDS_IN |= {"d": 86400, "day": 86400}
-# config.toml has no sections, but headings like these cannot change what a key means.
-PLAIN_HEADINGS = ("edgeserve", "up", "server", "serve", "settings", "config", "general", "default")
-
-
-def token_count(text: str) -> int:
-    """Reads 4096, 32k or 1M. As in the names of context sizes, k is 1024."""
-    # A count has no decimals, so here a comma can only group.
-    match = re.fullmatch(r"([0-9][0-9\s_,']{0,12}?)\s*([km]?)(?:\s*tokens)?", text.strip().lower())
-    if not match or not (digits := without_grouping(match[1].replace(",", "_"))).isdigit():
-        raise ValueError("give a whole number of tokens, such as 4096 or 32k")
-    return int(digits) * {"": 1, "k": 2**10, "m": 2**20}[match[2]]
-
-
-def duration_seconds(text: str) -> float:
-    """Reads 90s, `30 minutes` or 1h30m. `never` is infinite."""
-    if (spelt := re.sub(r",(?=[0-9]{1,2}\b|[0-9]{1,2}[a-z])", ".", text.strip().lower())) == "never":
-        return math.inf
-    part = rf"([0-9]{{1,15}}(?:\.[0-9]{{1,20}})?)\s*({'|'.join(sorted(SECONDS_IN, key=len, reverse=True))})"
-    # Not `ms`, which would otherwise pass as the plural of `m`.
-    if not re.fullmatch(rf"(?:{part}(?:(?<=[a-z]{{2}})s)?\s*)+", spelt):
-        raise ValueError("give a time with its unit, such as 90s, 30m or 2h, or never")
-    seconds = sum(float(count) * SECONDS_IN[unit] for count, unit in re.findall(part, spelt))
-    if seconds < 1:
-        raise ValueError("give at least 1s, or never")
-    return seconds
-
-
-def _origin(text: str) -> str:
-    """An origin as browsers send it: in lower case, with no path and no default port."""
-    match = re.fullmatch(r"([a-z][a-z0-9+.-]*)://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]+)?/?", text.strip().lower())
-    if not match:
-        raise ValueError("name each origin in full, such as http://localhost:3000")
-    scheme, host, port = match.groups("")
-    return f"{scheme}://{host}{'' if (scheme, port) in [('http', ':80'), ('https', ':443')] else port}"
-
-
-def _listed(given: object) -> list[str]:
-    """From a list, from text with commas, or from both."""
-    lists = given if isinstance(given, list | tuple) else [given]
-    return [entry.strip() for item in lists for entry in str(item).split(",") if entry.strip()]
 
 
 class Settings(BaseSettings):
@@ -170,7 +128,7 @@ class Settings(BaseSettings):
     @field_validator("gpus", mode="plain")
     @classmethod
     def _gpu_names(cls, given: object) -> tuple[str, ...] | None:
-        names = tuple(dict.fromkeys(name.lower() for item in _listed(given) for name in item.split()))
+        names = tuple(dict.fromkeys(name.lower() for item in listed(given) for name in item.split()))
         if given is None or names == ("auto",):
             return None
         if names in (("none",), ("off",), ("false",)):
@@ -230,12 +188,12 @@ class Settings(BaseSettings):
     @field_validator("allow_origin", mode="before")
     @classmethod
     def _origins(cls, given: object) -> list[str]:
-        return [_origin(origin) for item in _listed(given) for origin in item.split()]
+        return [origin(text) for item in listed(given) for text in item.split()]
 
     @field_validator("interfaces", mode="before")
     @classmethod
     def _interface_names(cls, given: object) -> list[str]:
-        names = list(dict.fromkeys(_listed(given)))
+        names = list(dict.fromkeys(listed(given)))
         words = {name.lower() for name in names} & {"auto", "none", "off"}
         if (words and len(names) > 1) or not all(name.isprintable() for name in names):
             raise ValueError("give names such as eth0,wlan0, or else auto or none alone")
@@ -244,12 +202,12 @@ class Settings(BaseSettings):
     @field_validator("peers", mode="before")
     @classmethod
     def _addresses(cls, given: object) -> list[Address]:
-        return [read_address(address) for item in _listed(given) for address in item.split()]
+        return [read_address(address) for item in listed(given) for address in item.split()]
 
     @field_validator("split", mode="plain")
     @classmethod
     def _as_split(cls, split: object) -> Split | None:
-        return None if split is None else parse_split(_listed(split))
+        return None if split is None else parse_split(listed(split))
 
     @field_validator("name")
     @classmethod
@@ -267,7 +225,8 @@ class Settings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return init_settings, env_settings, InitSettingsSource(settings_cls, _read_config(home() / "config.toml"))
+        config = read_config(home() / "config.toml", settings_cls.model_fields)
+        return init_settings, env_settings, InitSettingsSource(settings_cls, config)
 
     def as_environment(self) -> dict[str, str]:
         values = {name: value for name, value in self if value is not None}
@@ -310,37 +269,3 @@ def load_settings(**options: Any) -> Settings:
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         value = "The key" if name == "api_key" else repr(problem["input"])
         raise UserError(f"{value} is not valid for {place}: {reason}.") from None
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        table = read_toml(path)
-    except FileNotFoundError:
-        return {}
-    config = {}
-    for key, value in _entries(table):
-        name = re.sub(r"[-.\s]", "_", key.lower())
-        if name not in Settings.model_fields:
-            flat = ", and it goes above any [section]" if "." in key else ""
-            last = name.rpartition("_")[2] if flat else name
-            meant = last if last in Settings.model_fields else nearest(name, Settings.model_fields)
-            raise UserError(f"{path} has an unknown key {key!r}: the nearest setting is {meant!r}{flat}.")
-        if name in config:
-            raise UserError(f"{path} sets {name!r} twice: keep one.")
-        # Unquoted, a key that starts with `#` would be no key at all, and one that looks like a number another key.
-        if name == "api_key" and not (isinstance(value, str) and value):
-            raise UserError(f"{path} has an unclear api_key: put the key in double quotes, or remove the line.")
-        # As text, like the other two sources: pydantic would take `true` for the number 1.
-        config[name] = value if isinstance(value, list) else str(value)
-    # As in the environment, what is empty is not set.
-    return {name: value for name, value in config.items() if value != ""}
-
-
-def _entries(table: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """`port` under [pool] is pool.port, and never the API's port."""
-    for heading, inside in table.items():
-        if isinstance(inside, dict):
-            prefix = "" if heading.lower() in PLAIN_HEADINGS else f"{heading}."
-            yield from ((prefix + key, value) for key, value in _entries(inside))
-        else:
-            yield heading, inside

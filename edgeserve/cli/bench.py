@@ -28,7 +28,7 @@ def bench(
     """Measure a server's prompt and decode speed."""
     from edgeserve.cli.bench_measure import Plan, measure
     from edgeserve.cli.client import daemon_url
-    from edgeserve.settings import token_count
+    from edgeserve.spellings import token_count
 
     try:
         sizes = [token_count(size) for size in prompt or ["512"]]

@@ -20,7 +20,7 @@ def invite(
 ) -> None:
     """Print a command with which one other machine can join this node's pool."""
     from edgeserve.pool.commands import MAX_INVITATION_SECONDS
-    from edgeserve.settings import duration_seconds
+    from edgeserve.spellings import duration_seconds
 
     try:
         seconds = duration_seconds(valid_for)

@@ -27,7 +27,8 @@ def verify(
 ) -> None:
     """Compare a model's predictions with those of its original checkpoint, or measure the lossy options."""
     from edgeserve.models.verify import run
-    from edgeserve.settings import load_settings, token_count
+    from edgeserve.settings import load_settings
+    from edgeserve.spellings import token_count
 
     try:
         count = token_count(tokens)
