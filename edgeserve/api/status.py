@@ -14,7 +14,7 @@ from edgeserve.daemon.front import Front
 from edgeserve.daemon.host import Host
 from edgeserve.daemon.tenant import ChatTenant, Tenant
 from edgeserve.engine.embedder import Embedder
-from edgeserve.engine.records import EngineStatus, KernelReport, Work
+from edgeserve.engine.reports import EngineStatus, KernelReport, Work
 from edgeserve.models import progress
 from edgeserve.placement.records import Plan, Shape, Wishes
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from edgeserve.daemon.planning import Survey
-from edgeserve.engine.records import EngineStatus, KernelReport
+from edgeserve.engine.reports import EngineStatus, KernelReport
 from edgeserve.placement.footprint import touched_kv_bytes
 from edgeserve.placement.parts import remainder
 from edgeserve.placement.records import Node, Plan, Shape

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from edgeserve.daemon.requests import Requests, Tracked
-from edgeserve.engine.records import Progress
+from edgeserve.engine.reports import Progress
 
 # Hundreds may wait.
 OPEN_SHOWN = 100

@@ -21,7 +21,8 @@ from edgeserve.engine.embedder import Embedder
 from edgeserve.engine.gpu_records import GpuPlan
 from edgeserve.engine.messages import TuneGpus
 from edgeserve.engine.process import Runner
-from edgeserve.engine.records import EngineStatus, MemoryLimit
+from edgeserve.engine.records import MemoryLimit
+from edgeserve.engine.reports import EngineStatus
 from edgeserve.engine.sliding import why_it_never_slides
 from edgeserve.engine.supervisor import Engine
 from edgeserve.errors import UserError

@@ -11,7 +11,8 @@ from edgeserve.engine.guides import Guides
 from edgeserve.engine.llama import Context, Model
 from edgeserve.engine.messages import Admitted, Failed, Generate, Reply
 from edgeserve.engine.pace import Pace
-from edgeserve.engine.records import Cached, Finish, Progress
+from edgeserve.engine.records import Cached, Finish
+from edgeserve.engine.reports import Progress
 from edgeserve.engine.requests import Part, Request, Seat
 from edgeserve.engine.resident import Resident
 from edgeserve.engine.residents import Residents

@@ -16,7 +16,8 @@ from edgeserve.engine.lending import Lending
 from edgeserve.engine.llama import Context, Model, Run
 from edgeserve.engine.messages import Activity, Generate
 from edgeserve.engine.pace import Pace
-from edgeserve.engine.records import LONGEST_DRAFT, PAGE_TRANSIT_BYTES, EngineOptions, PageReport, StoreReport
+from edgeserve.engine.records import LONGEST_DRAFT, PAGE_TRANSIT_BYTES, EngineOptions
+from edgeserve.engine.reports import PageReport, StoreReport
 from edgeserve.engine.residents import Residents
 from edgeserve.engine.speculator import open_speculator
 from edgeserve.kv.codec import CODEC_VERSION

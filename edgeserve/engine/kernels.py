@@ -9,7 +9,8 @@ from functools import cache
 from pathlib import Path
 
 from edgeserve.engine.gpu_records import TIMED_EVERY, GpuCounts, GpuReport
-from edgeserve.engine.records import KernelReport, Reading, StoreReport
+from edgeserve.engine.records import Reading
+from edgeserve.engine.reports import KernelReport, StoreReport
 from edgeserve.errors import UserError
 from edgeserve.home import home
 from experts.ggml.abi import Tensor

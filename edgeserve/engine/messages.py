@@ -7,23 +7,8 @@ from dataclasses import dataclass, field
 from typing import IO, TYPE_CHECKING, Any
 
 from edgeserve.engine.gpu_records import GpuPlan, GpuReport
-from edgeserve.engine.records import (
-    Cached,
-    DraftReport,
-    Finish,
-    KernelReport,
-    MemoryLimit,
-    ModelFacts,
-    Output,
-    PageReport,
-    Progress,
-    Prompt,
-    Sampling,
-    StoreReport,
-    Timesheet,
-    Token,
-    Work,
-)
+from edgeserve.engine.records import Cached, Finish, MemoryLimit, ModelFacts, Output, Prompt, Sampling, Token
+from edgeserve.engine.reports import DraftReport, KernelReport, PageReport, Progress, StoreReport, Timesheet, Work
 from edgeserve.pool.pages.protocol import Sources
 
 if TYPE_CHECKING:

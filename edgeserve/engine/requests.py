@@ -12,7 +12,7 @@ from edgeserve.engine.borrowing import Inquiry
 from edgeserve.engine.guides import Guide
 from edgeserve.engine.llama import Run
 from edgeserve.engine.messages import TOKENS_TO_CLEAR_SUSPICION, Generate
-from edgeserve.engine.records import Progress
+from edgeserve.engine.reports import Progress
 from edgeserve.engine.resident import Resident
 from edgeserve.engine.sampling import Sampler
 from edgeserve.engine.scheduler import Demand

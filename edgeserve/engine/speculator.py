@@ -11,7 +11,8 @@ from edgeserve.engine.drafting import Average, Batch, BatchCosts, Choice, best_d
 from edgeserve.engine.llama import Context, Model, Run
 from edgeserve.engine.llama.drafters import DraftModel, Head
 from edgeserve.engine.lookup import Lookup
-from edgeserve.engine.records import DraftReport, Speculation
+from edgeserve.engine.records import Speculation
+from edgeserve.engine.reports import DraftReport
 from edgeserve.kv.pages import Chain
 from experts.kernels.jobs import DECODE_TOKENS
 

@@ -25,17 +25,8 @@ from edgeserve.engine.messages import (
     Tokenise,
 )
 from edgeserve.engine.process import EngineProcess, Interrupted, Runner
-from edgeserve.engine.records import (
-    Cached,
-    EngineOptions,
-    EngineStatus,
-    Finish,
-    MemoryLimit,
-    Output,
-    Prompt,
-    Sampling,
-    Token,
-)
+from edgeserve.engine.records import Cached, EngineOptions, Finish, MemoryLimit, Output, Prompt, Sampling, Token
+from edgeserve.engine.reports import EngineStatus
 from edgeserve.pool.pages.protocol import Sources
 from experts.store.files import ModelFiles, StoreFault
 

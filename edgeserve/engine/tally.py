@@ -8,7 +8,7 @@ from operator import sub
 
 from edgeserve.engine.llama import Context, Run
 from edgeserve.engine.pace import Pace
-from edgeserve.engine.records import Timesheet, Work
+from edgeserve.engine.reports import Timesheet, Work
 
 _SHORTEST_TIMED_PROMPT = 64
 

@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from edgeserve.engine.gpu_records import GpuPlan, GpuReport, GpuShare
-from edgeserve.engine.records import EngineStatus, KernelReport, StoreReport, Work
+from edgeserve.engine.reports import EngineStatus, KernelReport, StoreReport, Work
 from edgeserve.placement import gpu_memory
 from edgeserve.placement.assume import assumed_usable_bytes, parse_assumptions, with_assumed_gpus
 from edgeserve.placement.footprint import kv_bytes

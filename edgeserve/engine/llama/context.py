@@ -14,7 +14,8 @@ from edgeserve.engine.gpu_records import GpuReport
 from edgeserve.engine.kernels import Kernels, gpu_report, open_launcher
 from edgeserve.engine.llama.model import Model, cause
 from edgeserve.engine.llama.sequences import ONE_SEQUENCE_ONLY, Sequences, needs_scratch_sequence
-from edgeserve.engine.records import BATCH_TOKENS, MOST_CONTEXT_TOKENS, EngineOptions, KernelReport
+from edgeserve.engine.records import BATCH_TOKENS, MOST_CONTEXT_TOKENS, EngineOptions
+from edgeserve.engine.reports import KernelReport
 from edgeserve.engine.threads import default_threads
 from edgeserve.errors import UserError
 from experts.ggml.abi import function

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import astuple, replace
 
 from edgeserve.engine.gpu_records import TIMED_EVERY
-from edgeserve.engine.records import EngineStatus, Work
+from edgeserve.engine.reports import EngineStatus, Work
 from edgeserve.placement.predict import SpeedModel
 from edgeserve.placement.profile.ledger import LARGEST_CORRECTION, Timing
 from edgeserve.placement.records import Corrections

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edgeserve import progress
-from edgeserve.engine.records import EngineStatus
+from edgeserve.engine.reports import EngineStatus
 from edgeserve.engine.threads import default_threads
 from edgeserve.errors import UserError
 from edgeserve.models import store

@@ -11,7 +11,8 @@ from dataclasses import replace
 import pytest
 
 from edgeserve.engine import isolated
-from edgeserve.engine.records import EngineStatus, KernelReport, Reading, StoreReport, Work
+from edgeserve.engine.records import Reading
+from edgeserve.engine.reports import EngineStatus, KernelReport, StoreReport, Work
 from edgeserve.engine.threads import default_threads
 from edgeserve.errors import UserError
 from edgeserve.placement.planner import make_plan
