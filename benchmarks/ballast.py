@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeserve.placement.memory import system_memory
+from edgeserve.placement.memory.machine import system_memory
 from experts.pages import untouched
 
 _BLOCK_WORDS = 1 << 17

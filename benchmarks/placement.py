@@ -15,9 +15,9 @@ from edgeserve.cli import bench_measure
 from edgeserve.cli.bench_text import prompt
 from edgeserve.cli.client import stream_chat
 from edgeserve.engine.threads import default_threads
-from edgeserve.placement.memory import SystemMemory, system_memory
+from edgeserve.placement.memory.machine import SystemMemory, system_memory
 from edgeserve.placement.profile import disk
-from edgeserve.placement.shape import read_shape
+from edgeserve.placement.shape.reading import read_shape
 from edgeserve.sizes import describe_bytes
 
 WARM_UP, *TASKS = (

@@ -7,11 +7,13 @@ from dataclasses import replace
 from itertools import combinations
 
 from edgeserve.engine.records import Reading
-from edgeserve.placement.costs import Costs, Spans
-from edgeserve.placement.facts import Facts
-from edgeserve.placement.members import Members
-from edgeserve.placement.records import Attention, ComputeRate, Device, Disk, DiskRate, Layer, Link, Node, Shape, Wishes
-from edgeserve.placement.shape_context import summed
+from edgeserve.placement.costs.facts import Facts
+from edgeserve.placement.costs.members import Members
+from edgeserve.placement.costs.splits import Costs, Spans
+from edgeserve.placement.nodes import ComputeRate, Device, Disk, DiskRate, Link, Node
+from edgeserve.placement.records import Wishes
+from edgeserve.placement.shape.context import summed
+from edgeserve.placement.shape.records import Attention, Layer, Shape
 from edgeserve.placement.split import Span
 
 MB, GB = 10**6, 10**9

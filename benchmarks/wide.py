@@ -8,10 +8,10 @@ from pathlib import Path
 from benchmarks.widen import widen
 from edgeserve.home import home
 from edgeserve.models.library import obtain
-from edgeserve.placement.footprint import buffer_bytes, kv_bytes, process_bytes
-from edgeserve.placement.memory import server_bytes
+from edgeserve.placement.costs.footprint import buffer_bytes, kv_bytes, process_bytes
+from edgeserve.placement.memory.machine import server_bytes
 from edgeserve.placement.records import Wishes
-from edgeserve.placement.shape import read_shape
+from edgeserve.placement.shape.reading import read_shape
 from edgeserve.sizes import describe_bytes
 
 

@@ -16,7 +16,8 @@ from edgeserve.daemon.tenant import ChatTenant, Tenant
 from edgeserve.engine.embedder import Embedder
 from edgeserve.engine.reports import EngineStatus, KernelReport, Work
 from edgeserve.models import progress
-from edgeserve.placement.records import Plan, Shape, Wishes
+from edgeserve.placement.records import Plan, Wishes
+from edgeserve.placement.shape.records import Shape
 
 _KEYS = "model context_tokens engine experts kernels plan replans store pages speed drafts gpus nodes timesheet token"
 NO_MODEL = dict.fromkeys(_KEYS.split())

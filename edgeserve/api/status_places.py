@@ -5,9 +5,11 @@ from typing import Any
 
 from edgeserve.daemon.planning import Survey
 from edgeserve.engine.reports import EngineStatus, KernelReport
-from edgeserve.placement.footprint import touched_kv_bytes
-from edgeserve.placement.parts import remainder
-from edgeserve.placement.records import Node, Plan, Shape
+from edgeserve.placement.costs.footprint import touched_kv_bytes
+from edgeserve.placement.costs.parts import remainder
+from edgeserve.placement.nodes import Node
+from edgeserve.placement.records import Plan
+from edgeserve.placement.shape.records import Shape
 
 
 def layer_places(shape: Shape, plan: Plan, nodes: Sequence[str], kernels: KernelReport) -> list[dict[str, Any]]:

@@ -17,14 +17,14 @@ from edgeserve.errors import UserError
 from edgeserve.models.outline import outline
 from edgeserve.placement.advice import advise
 from edgeserve.placement.assume import Assumed, assumed_usable_bytes, with_assumed_gpus, with_assumed_peers
-from edgeserve.placement.gpu_memory import Sighting
-from edgeserve.placement.members import Members
-from edgeserve.placement.memory import server_bytes, usable_bytes
+from edgeserve.placement.costs.members import Members
+from edgeserve.placement.memory.gpus import Sighting
+from edgeserve.placement.memory.machine import server_bytes, usable_bytes
+from edgeserve.placement.nodes import Gpu, Node
 from edgeserve.placement.planner import DoesNotFit, make_plan
 from edgeserve.placement.profile import local_node, measured_gpus, with_gpus
 from edgeserve.placement.profile.gpus import found_gpus
-from edgeserve.placement.records import Gpu, Node
-from edgeserve.placement.shape import shape_of
+from edgeserve.placement.shape.reading import shape_of
 from edgeserve.placement.speculation import with_affordable_drafts
 from edgeserve.settings import Settings
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from edgeserve.daemon.processes import resident_bytes
 from edgeserve.daemon.tenant import Tenant
-from edgeserve.placement import budget
-from edgeserve.placement.governor import LEAST_PAUSE_SECONDS, Governor, Observation, govern, pause_seconds
-from edgeserve.placement.memory import server_bytes, system_memory, usable_bytes
+from edgeserve.placement.memory import budget
+from edgeserve.placement.memory.governor import LEAST_PAUSE_SECONDS, Governor, Observation, govern, pause_seconds
+from edgeserve.placement.memory.machine import server_bytes, system_memory, usable_bytes
 
 
 @dataclass(eq=False)

@@ -6,8 +6,8 @@ from edgeserve.chat.records import Refusal
 from edgeserve.daemon.host import Host
 from edgeserve.daemon.planning import Survey
 from edgeserve.daemon.tenant import ChatTenant, Tenant
-from edgeserve.placement.budget import needed_bytes, to_unload
-from edgeserve.placement.memory import server_bytes
+from edgeserve.placement.memory.budget import needed_bytes, to_unload
+from edgeserve.placement.memory.machine import server_bytes
 from edgeserve.placement.planner import DoesNotFit
 from edgeserve.sizes import describe_bytes
 

@@ -11,11 +11,12 @@ from edgeserve.errors import UserError
 from edgeserve.models import store
 from edgeserve.models.gguf_files import POOLINGS, check_whole
 from edgeserve.models.library import LocalModel
-from edgeserve.placement import footprint
-from edgeserve.placement.budget import Claim
-from edgeserve.placement.records import Shape, Wishes
-from edgeserve.placement.shape import shape_of
-from edgeserve.placement.shape_keys import Keys
+from edgeserve.placement.costs import footprint
+from edgeserve.placement.memory.budget import Claim
+from edgeserve.placement.records import Wishes
+from edgeserve.placement.shape.keys import Keys
+from edgeserve.placement.shape.reading import shape_of
+from edgeserve.placement.shape.records import Shape
 from edgeserve.sizes import describe_bytes
 
 # The first is OpenAI's limit, which clients keep to. With too little memory it is halved, down to the last.

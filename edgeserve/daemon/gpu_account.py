@@ -15,10 +15,10 @@ from edgeserve.install.cards import find_cards
 from edgeserve.install.choice import unseen_gpus
 from edgeserve.install.installed import gpu_backends
 from edgeserve.placement import profile
-from edgeserve.placement.governor import Governor, Observation, govern
-from edgeserve.placement.gpu_memory import Sighting, forgiven
+from edgeserve.placement.memory.governor import Governor, Observation, govern
+from edgeserve.placement.memory.gpus import Sighting, forgiven
+from edgeserve.placement.nodes import Gpu
 from edgeserve.placement.profile.gpus import found_gpus
-from edgeserve.placement.records import Gpu
 
 TAKEN_SHARE = 0.25
 

@@ -9,7 +9,7 @@ from edgeserve.daemon.tenant import ChatTenant
 from edgeserve.engine.messages import Command, Reply
 from edgeserve.engine.process import Interrupted, Runner
 from edgeserve.errors import UserError
-from edgeserve.placement.gpu_memory import after_failure
+from edgeserve.placement.memory.gpus import after_failure
 
 
 class GpuEngine:

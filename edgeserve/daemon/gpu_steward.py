@@ -13,9 +13,10 @@ from edgeserve.daemon.planning import Survey
 from edgeserve.daemon.tenant import ChatTenant
 from edgeserve.engine.calls import EngineFailure
 from edgeserve.errors import UserError
-from edgeserve.placement.budget import Claim, needed_bytes
-from edgeserve.placement.gpu_memory import Restraint, may_change, worthwhile
-from edgeserve.placement.records import Gpu, Plan
+from edgeserve.placement.memory.budget import Claim, needed_bytes
+from edgeserve.placement.memory.gpus import Restraint, may_change, worthwhile
+from edgeserve.placement.nodes import Gpu
+from edgeserve.placement.records import Plan
 
 SECONDS_BETWEEN_LOOKS, SECONDS_TO_LOAD, SECONDS_AFTER_FAULT = 1.0, 300.0, 60.0
 # A GPU that no engine uses is looked at by a new process, so ever more rarely.

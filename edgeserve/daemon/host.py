@@ -19,7 +19,7 @@ from edgeserve.engine.calls import EngineGone
 from edgeserve.engine.supervisor import SHUTTING_DOWN
 from edgeserve.errors import UserError
 from edgeserve.models.library import LocalModel
-from edgeserve.placement.budget import to_unload
+from edgeserve.placement.memory.budget import to_unload
 from edgeserve.placement.records import Wishes
 
 SECONDS_TO_SHRINK, CHECK_EVERY_SECONDS = 3.0, 0.02

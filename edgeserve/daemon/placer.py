@@ -19,9 +19,11 @@ from edgeserve.engine.gpu_records import GpuPlan
 from edgeserve.engine.process import EngineProcess, Interrupted, Runner
 from edgeserve.errors import UserError
 from edgeserve.models.library import LocalModel
-from edgeserve.placement.budget import LINGER_SECONDS
+from edgeserve.placement.memory.budget import LINGER_SECONDS
+from edgeserve.placement.nodes import Node
 from edgeserve.placement.profile import local_node, with_gpus
-from edgeserve.placement.records import Node, Plan, Shape, Wishes
+from edgeserve.placement.records import Plan, Wishes
+from edgeserve.placement.shape.records import Shape
 from edgeserve.placement.split import Split
 from edgeserve.pool.pages.protocol import Sources
 

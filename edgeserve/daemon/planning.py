@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from edgeserve.engine.records import EngineOptions, MemoryLimit
 from edgeserve.errors import UserError
 from edgeserve.models.library import LocalModel
+from edgeserve.placement.nodes import Gpu, Node
 from edgeserve.placement.planner import DoesNotFit, make_plan
 from edgeserve.placement.profile import local_node
-from edgeserve.placement.records import Forecast, Gpu, Node, Plan, Shape, Wishes
+from edgeserve.placement.records import Forecast, Plan, Wishes
 from edgeserve.placement.replan import forecast_of, next_plan, prompt_cost_of, reassess, retuned, token_seconds_of
-from edgeserve.placement.shape import read_shape
+from edgeserve.placement.shape.reading import read_shape
+from edgeserve.placement.shape.records import Shape
 from edgeserve.placement.speculation import with_affordable_drafts
 
 # No engine runs while workers are sent their tensors.

@@ -6,7 +6,7 @@ import time
 from edgeserve.daemon.bound import context_could_grow
 from edgeserve.daemon.host import Host
 from edgeserve.daemon.tenant import ChatTenant
-from edgeserve.placement.budget import needed_bytes
+from edgeserve.placement.memory.budget import needed_bytes
 
 # The end of every request wakes the loop, and a look at the memory takes as long as a short embedding.
 SECONDS_BETWEEN_LOOKS = 0.05

@@ -28,9 +28,10 @@ from edgeserve.engine.supervisor import Engine
 from edgeserve.errors import UserError
 from edgeserve.models.library import LocalModel
 from edgeserve.placement import profile
-from edgeserve.placement.budget import Claim
-from edgeserve.placement.gpu_memory import Setback
-from edgeserve.placement.records import Node, Plan
+from edgeserve.placement.memory.budget import Claim
+from edgeserve.placement.memory.gpus import Setback
+from edgeserve.placement.nodes import Node
+from edgeserve.placement.records import Plan
 from edgeserve.pool.pages.protocol import Sources
 
 LEARN_EVERY_SECONDS = 20

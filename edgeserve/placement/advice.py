@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from edgeserve.errors import UserError
 from edgeserve.models.outline import Build, Outline
+from edgeserve.placement.nodes import Node
 from edgeserve.placement.planner import DoesNotFit, make_plan
-from edgeserve.placement.records import Node, Wishes
-from edgeserve.placement.shape import shape_of
+from edgeserve.placement.records import Wishes
+from edgeserve.placement.shape.reading import shape_of
 from edgeserve.sizes import describe_bytes
 
 

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from edgeserve.errors import UserError
-from edgeserve.placement.gpu_memory import driver_bytes
-from edgeserve.placement.memory import SystemMemory, server_bytes
-from edgeserve.placement.records import MOST_GPUS, ComputeRate, Gpu, Link, Node
+from edgeserve.placement.memory.gpus import driver_bytes
+from edgeserve.placement.memory.machine import SystemMemory, server_bytes
+from edgeserve.placement.nodes import MOST_GPUS, ComputeRate, Gpu, Link, Node
 from edgeserve.sizes import byte_count
 
 # Nothing here is measured. They are round figures for a mid-range desktop card in a PCIe 4.0 x8 slot.

@@ -6,12 +6,14 @@ from dataclasses import replace
 
 from edgeserve.engine.records import MOST_REMOTES
 from edgeserve.errors import UserError
-from edgeserve.placement.costs import Costs, Spans, too_many
-from edgeserve.placement.facts import Facts
-from edgeserve.placement.layout import DoesNotFit, context_choices, longest_context
-from edgeserve.placement.members import Members
-from edgeserve.placement.records import Node, Plan, Shape, Wishes
+from edgeserve.placement.costs.facts import Facts
+from edgeserve.placement.costs.layout import DoesNotFit, context_choices, longest_context
+from edgeserve.placement.costs.members import Members
+from edgeserve.placement.costs.splits import Costs, Spans, too_many
+from edgeserve.placement.nodes import Node
+from edgeserve.placement.records import Plan, Wishes
 from edgeserve.placement.search import best_split, fullest
+from edgeserve.placement.shape.records import Shape
 from edgeserve.placement.split import Split
 from edgeserve.sizes import describe_bytes
 

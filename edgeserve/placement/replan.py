@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from edgeserve.engine.records import PromptCost
-from edgeserve.placement.costs import Costs
-from edgeserve.placement.facts import Facts
-from edgeserve.placement.members import Members
+from edgeserve.placement.costs.facts import Facts
+from edgeserve.placement.costs.members import Members
+from edgeserve.placement.costs.splits import Costs
+from edgeserve.placement.nodes import Node
 from edgeserve.placement.planner import make_plan
-from edgeserve.placement.records import Forecast, Node, Plan, Shape, Wishes
+from edgeserve.placement.records import Forecast, Plan, Wishes
+from edgeserve.placement.shape.records import Shape
 
 # How long another plan must stay better. That doubles with each change, until there has been none for a while.
 LEAST_WAIT_SECONDS, MOST_WAIT_SECONDS, SETTLED_SECONDS = 2.0, 128.0, 600.0

@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import combinations, islice, product
 
 from edgeserve.engine.records import MOST_REMOTES
-from edgeserve.placement.costs import Costs, Spans, in_order
+from edgeserve.placement.costs.splits import Costs, Spans, in_order
 from edgeserve.placement.split import Span
 
 # Of variations, for each host and then again for the best. A time would let the same facts give different plans.

@@ -4,9 +4,11 @@ from dataclasses import replace
 
 from edgeserve.engine.records import BATCH_TOKENS, DRAFTER_BATCH_TOKENS, DRAFTER_CONTEXT_TOKENS, Speculation
 from edgeserve.errors import UserError
-from edgeserve.placement.footprint import TOKENISER_BYTES, buffer_bytes, kv_bytes
-from edgeserve.placement.records import Node, Shape, Wishes
-from edgeserve.placement.shape import read_shape
+from edgeserve.placement.costs.footprint import TOKENISER_BYTES, buffer_bytes, kv_bytes
+from edgeserve.placement.nodes import Node
+from edgeserve.placement.records import Wishes
+from edgeserve.placement.shape.reading import read_shape
+from edgeserve.placement.shape.records import Shape
 
 # The families with recurrent state that llama.cpp can roll back (llm_arch_supports_rs_rollback).
 ROLLING_BACK = frozenset(

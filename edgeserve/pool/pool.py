@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 from fastapi import APIRouter, HTTPException, Request
 
-from edgeserve.placement.records import Link
+from edgeserve.placement.nodes import Link
 from edgeserve.pool.address import DEFAULT_PORT, Address
 from edgeserve.pool.net import https, news
 from edgeserve.pool.net.circle import Circle

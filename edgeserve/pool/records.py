@@ -9,7 +9,7 @@ from typing import Annotated, Any, Generic, TypeVar
 from pydantic import AfterValidator, StringConstraints, TypeAdapter, ValidationError
 
 from edgeserve.install.installed import built_backends
-from edgeserve.placement.records import Link
+from edgeserve.placement.nodes import Link
 from edgeserve.pool.address import MAX_NAME_CHARACTERS
 from edgeserve.pool.address import Address as Address
 

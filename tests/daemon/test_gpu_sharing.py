@@ -17,9 +17,9 @@ from edgeserve.engine.messages import Activity, Report, TuneGpus
 from edgeserve.errors import UserError
 from edgeserve.models.library import LocalModel
 from edgeserve.placement.assume import Assumed, with_assumed_gpus
-from edgeserve.placement.gpu_memory import Sighting
-from edgeserve.placement.members import Members
-from edgeserve.placement.memory import SystemMemory
+from edgeserve.placement.costs.members import Members
+from edgeserve.placement.memory.gpus import Sighting
+from edgeserve.placement.memory.machine import SystemMemory
 from edgeserve.placement.records import Wishes
 from experts.store.files import ModelFiles
 from tests.placement.samples import GB, LARGE, node, pool

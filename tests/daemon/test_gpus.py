@@ -9,7 +9,7 @@ import pytest
 from edgeserve.placement.profile import figures, measured_gpus, shelf
 from edgeserve.placement.profile.gpus import found_gpus
 from edgeserve.placement.profile.ledger import renewed
-from edgeserve.placement.shape import read_shape
+from edgeserve.placement.shape.reading import read_shape
 from tests.api.daemons import Home, eventually, user
 from tests.placement.samples import GB, MB
 from tests.support.gpus import stand_in

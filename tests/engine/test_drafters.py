@@ -10,7 +10,7 @@ from edgeserve.engine.records import LONGEST_DRAFT, Beams, Output, Speculation
 from edgeserve.errors import UserError
 from edgeserve.kv.pages import Chain
 from edgeserve.placement.records import Wishes
-from edgeserve.placement.shape import read_shape
+from edgeserve.placement.shape.reading import read_shape
 from edgeserve.placement.speculation import WITH_HEADS, with_affordable_drafts
 from tests.engine.cores import opened
 from tests.engine.heads import counting, with_head

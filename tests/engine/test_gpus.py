@@ -11,7 +11,7 @@ from edgeserve.engine.gpu_records import GpuPlan
 from edgeserve.engine.llama import Context, Model, Run
 from edgeserve.engine.records import EngineOptions, MemoryLimit
 from edgeserve.errors import UserError
-from edgeserve.placement.shape import read_shape
+from edgeserve.placement.shape.reading import read_shape
 from experts.ggml.gpu.devices import Gpu
 from experts.store.files import StoreFault
 from tests.engine.cores import opened

@@ -11,7 +11,7 @@ import pytest
 
 from edgeserve.engine.llama import sequences
 from edgeserve.engine.records import Constraint, MemoryLimit, Output, Sampling, Speculation
-from edgeserve.placement.shape import read_shape
+from edgeserve.placement.shape.reading import read_shape
 from edgeserve.placement.speculation import ROLLING_BACK
 from tests.engine.cores import GREEDY, distance, opened
 from tests.support.tiny_models import build

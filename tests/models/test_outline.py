@@ -13,7 +13,7 @@ from edgeserve.models.gguf_files import check_whole
 from edgeserve.models.gguf_header import read_header
 from edgeserve.models.library import obtain
 from edgeserve.models.outline import outline
-from edgeserve.placement.shape import shape_of
+from edgeserve.placement.shape.reading import shape_of
 from tests.models.samples import contents
 from tests.support.tiny_checkpoints import make_checkpoint
 from tests.support.tiny_models import build

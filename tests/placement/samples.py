@@ -5,7 +5,9 @@ from dataclasses import replace
 from hypothesis import strategies as st
 
 from edgeserve.engine.records import Reading
-from edgeserve.placement.records import Attention, ComputeRate, Device, Disk, DiskRate, Layer, Link, Node, Shape, Wishes
+from edgeserve.placement.nodes import ComputeRate, Device, Disk, DiskRate, Link, Node
+from edgeserve.placement.records import Wishes
+from edgeserve.placement.shape.records import Attention, Layer, Shape
 
 MB, GB = 10**6, 10**9
 

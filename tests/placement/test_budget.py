@@ -3,8 +3,8 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgeserve.placement.budget import LINGER_SECONDS, Claim, divide, limits, needed_bytes, to_unload
-from edgeserve.placement.memory import server_bytes
+from edgeserve.placement.memory.budget import LINGER_SECONDS, Claim, divide, limits, needed_bytes, to_unload
+from edgeserve.placement.memory.machine import server_bytes
 
 GB = 10**9
 sizes = st.integers(0, 4 * GB)

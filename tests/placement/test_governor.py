@@ -7,8 +7,8 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edgeserve.placement.governor import MOST_CALM_SECONDS, Observation, govern, pause_seconds
-from edgeserve.placement.memory import SystemMemory
+from edgeserve.placement.memory.governor import MOST_CALM_SECONDS, Observation, govern, pause_seconds
+from edgeserve.placement.memory.machine import SystemMemory
 
 GB = 10**9
 TICK_SECONDS = 0.02

@@ -9,16 +9,18 @@ from hypothesis import strategies as st
 
 from edgeserve.engine.gpu_records import GpuPlan, GpuReport, GpuShare
 from edgeserve.engine.reports import EngineStatus, KernelReport, StoreReport, Work
-from edgeserve.placement import gpu_memory
 from edgeserve.placement.assume import assumed_usable_bytes, parse_assumptions, with_assumed_gpus
-from edgeserve.placement.footprint import kv_bytes
-from edgeserve.placement.gpu_memory import Restraint, Setback, after_failure, may_change, worthwhile
+from edgeserve.placement.costs.footprint import kv_bytes
+from edgeserve.placement.costs.predict import SpeedModel
+from edgeserve.placement.memory import gpus as gpu_memory
+from edgeserve.placement.memory.gpus import Restraint, Setback, after_failure, may_change, worthwhile
+from edgeserve.placement.nodes import Corrections
 from edgeserve.placement.planner import DoesNotFit, make_plan
-from edgeserve.placement.predict import SpeedModel
 from edgeserve.placement.profile.live import gpu_timings
-from edgeserve.placement.records import Attention, Corrections, Layer, Wishes
+from edgeserve.placement.records import Wishes
 from edgeserve.placement.replan import next_plan, reassess, retuned
-from edgeserve.placement.shape_context import summed
+from edgeserve.placement.shape.context import summed
+from edgeserve.placement.shape.records import Attention, Layer
 from edgeserve.placement.split import parse_split
 from tests.placement import samples
 from tests.placement.samples import GB, LARGE, MB, node

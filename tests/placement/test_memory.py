@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgeserve.placement.memory import SystemMemory, server_bytes, system_memory, usable_bytes
+from edgeserve.placement.memory.machine import SystemMemory, server_bytes, system_memory, usable_bytes
 from edgeserve.sizes import byte_count, describe_bytes
 
 GB = 10**9

@@ -8,9 +8,10 @@ import pytest
 from benchmarks.planner_cases import best_score, huge_model, mixed_pool, small_case
 from edgeserve.engine.records import MOST_REMOTES
 from edgeserve.errors import UserError
-from edgeserve.placement.footprint import kv_bytes
+from edgeserve.placement.costs.footprint import kv_bytes
+from edgeserve.placement.nodes import ComputeRate, Corrections, Disk, Link
 from edgeserve.placement.planner import DoesNotFit, make_plan
-from edgeserve.placement.records import ComputeRate, Corrections, Disk, Link, Wishes
+from edgeserve.placement.records import Wishes
 from edgeserve.placement.split import parse_split
 from tests.placement.samples import FAST, GB, LARGE, SLOW, node, pool
 

@@ -7,9 +7,10 @@ from hypothesis import assume, given
 from edgeserve.engine.records import Reading
 from edgeserve.errors import UserError
 from edgeserve.placement.assume import Assumed, AssumedPeer, parse_assumptions
-from edgeserve.placement.footprint import kv_bytes
+from edgeserve.placement.costs.footprint import kv_bytes
+from edgeserve.placement.nodes import ComputeRate, DiskRate
 from edgeserve.placement.planner import DoesNotFit, make_plan
-from edgeserve.placement.records import ComputeRate, DiskRate, Wishes
+from edgeserve.placement.records import Wishes
 from tests.placement import samples
 from tests.placement.samples import GB, LARGE, MB, node
 

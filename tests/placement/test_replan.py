@@ -3,8 +3,9 @@ from dataclasses import replace
 
 import pytest
 
+from edgeserve.placement.nodes import Corrections
 from edgeserve.placement.planner import DoesNotFit, make_plan
-from edgeserve.placement.records import Corrections, Wishes
+from edgeserve.placement.records import Wishes
 from edgeserve.placement.replan import Patience, forecast_of, next_plan, prompt_cost_of, reassess, should_replan
 from edgeserve.placement.split import parse_split
 from tests.placement.samples import GB, LARGE, SLOW, node, pool

@@ -13,10 +13,10 @@ from edgeserve.engine import llama
 from edgeserve.engine.records import EngineOptions
 from edgeserve.errors import UserError
 from edgeserve.models.gguf_header import Tensor, read_header
-from edgeserve.placement import footprint
+from edgeserve.placement.costs import footprint
 from edgeserve.placement.planner import make_plan
 from edgeserve.placement.records import Wishes
-from edgeserve.placement.shape import read_shape, shape_of
+from edgeserve.placement.shape.reading import read_shape, shape_of
 from experts.kernels import targets
 from tests.models.samples import write_gguf
 from tests.placement.samples import GB, node

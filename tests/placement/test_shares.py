@@ -4,11 +4,11 @@ import pytest
 
 from edgeserve.engine.llama import Context, Model, Run
 from edgeserve.engine.records import BATCH_TOKENS, EngineOptions
+from edgeserve.placement.costs.traffic import traffic
 from edgeserve.placement.planner import make_plan
 from edgeserve.placement.records import Wishes
-from edgeserve.placement.shape import read_shape
+from edgeserve.placement.shape.reading import read_shape
 from edgeserve.placement.split import Span, Split
-from edgeserve.placement.traffic import traffic
 from tests.placement.samples import GB, node, pool
 from tests.support.tiny_models import build
 from tests.support.workers import relayed_worker

@@ -17,8 +17,8 @@ from edgeserve.models.verify import needles
 from edgeserve.models.verify.lossy_records import Reading, Work
 from edgeserve.models.verify.run import check_count, read_text
 from edgeserve.models.verify.statistics import mean_and_error
-from edgeserve.placement.footprint import KV_VALUE_BYTES
-from edgeserve.placement.shape import read_shape
+from edgeserve.placement.costs.footprint import KV_VALUE_BYTES
+from edgeserve.placement.shape.reading import read_shape
 from edgeserve.settings import Settings
 
 # By the flag of `up` that turns each on.

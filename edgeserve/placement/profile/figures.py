@@ -1,9 +1,9 @@
 """The names under which speeds are kept, and the planner's records made from them."""
 
 from edgeserve.engine.records import Reading
-from edgeserve.placement.gpu_memory import Sighting, driver_bytes
+from edgeserve.placement.memory.gpus import Sighting, driver_bytes
+from edgeserve.placement.nodes import ComputeRate, Device, Disk, DiskRate, Gpu
 from edgeserve.placement.profile.ledger import Figures
-from edgeserve.placement.records import ComputeRate, Device, Disk, DiskRate, Gpu
 
 MEMORY = "memory"
 # Present, as 1, where the CPU has our kernels.

@@ -11,10 +11,10 @@ from edgeserve.engine import isolated
 from edgeserve.engine.threads import default_threads
 from edgeserve.errors import UserError
 from edgeserve.install.installed import gpu_backends
-from edgeserve.placement.gpu_memory import Sighting
+from edgeserve.placement.memory.gpus import Sighting
+from edgeserve.placement.nodes import MOST_GPUS
 from edgeserve.placement.profile import figures
 from edgeserve.placement.profile.ledger import Figures
-from edgeserve.placement.records import MOST_GPUS
 
 # Python and llama.cpp, without a GPU's driver.
 PROCESS_BYTES = 140 << 20

@@ -5,9 +5,9 @@ from dataclasses import astuple, replace
 
 from edgeserve.engine.gpu_records import TIMED_EVERY
 from edgeserve.engine.reports import EngineStatus, Work
-from edgeserve.placement.predict import SpeedModel
+from edgeserve.placement.costs.predict import SpeedModel
+from edgeserve.placement.nodes import Corrections
 from edgeserve.placement.profile.ledger import LARGEST_CORRECTION, Timing
-from edgeserve.placement.records import Corrections
 
 _FACTORS = [LARGEST_CORRECTION ** (step / 1000) for step in range(-1000, 1001)]
 

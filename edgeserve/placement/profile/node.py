@@ -13,13 +13,15 @@ from edgeserve.engine.reports import EngineStatus
 from edgeserve.engine.threads import default_threads
 from edgeserve.errors import UserError
 from edgeserve.models import store
-from edgeserve.placement.gpu_memory import Sighting
-from edgeserve.placement.predict import SpeedModel
+from edgeserve.placement.costs.predict import SpeedModel
+from edgeserve.placement.memory.gpus import Sighting
+from edgeserve.placement.nodes import Corrections, Gpu, Node
 from edgeserve.placement.profile import figures, shelf
 from edgeserve.placement.profile.ledger import Ledger, corrected, renewed
 from edgeserve.placement.profile.live import gpu_timings, timings
 from edgeserve.placement.profile.subjects import Subject, cpu_for, disk_for, gpu_for
-from edgeserve.placement.records import Corrections, Gpu, Node, Plan, Shape
+from edgeserve.placement.records import Plan
+from edgeserve.placement.shape.records import Shape
 
 _log = logging.getLogger(__name__)
 

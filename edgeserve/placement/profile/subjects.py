@@ -12,7 +12,7 @@ from edgeserve.engine.threads import default_threads
 from edgeserve.models import store
 from edgeserve.models.gguf_header import read_header
 from edgeserve.models.variants import shard_names
-from edgeserve.placement.gpu_memory import Sighting
+from edgeserve.placement.memory.gpus import Sighting
 from edgeserve.placement.profile import disk, figures, gpus, shelf
 from edgeserve.placement.profile.ledger import Figures
 from experts.kernels.jobs import FLOAT_TYPES, QUANTISED_TYPES

@@ -13,7 +13,7 @@ import psutil
 from cachetools import LRUCache
 from pydantic import BaseModel
 
-from edgeserve.placement.records import Link
+from edgeserve.placement.nodes import Link
 from edgeserve.pool.links import probe
 from edgeserve.pool.links.history import SECONDS_OF_FIRST_GAP, History, Sample, with_sample
 from edgeserve.pool.net.threads import in_thread, post

@@ -12,7 +12,7 @@ from edgeserve.engine.calls import EngineFailure
 from edgeserve.engine.messages import Cancel, Cleared, ClearPages, Command, Generate, Reply, Report, Tokenise
 from edgeserve.engine.process import Interrupted
 from edgeserve.engine.records import Finish, ModelFacts, Token
-from edgeserve.placement.records import Shape
+from edgeserve.placement.shape.records import Shape
 from edgeserve.pool.compute.borrower import OUT_OF_TOUCH
 from edgeserve.pool.pool import Pool
 from edgeserve.pool.records import Peer, plain_sentence

@@ -21,7 +21,7 @@ from edgeserve.engine.sliding import Window
 from edgeserve.engine.supervisor import Engine
 from edgeserve.errors import UserError
 from edgeserve.models.library import LocalModel
-from edgeserve.placement.shape import read_shape
+from edgeserve.placement.shape.reading import read_shape
 from edgeserve.pool.models.sharing import PoolModels
 from edgeserve.pool.pool import body_of
 from edgeserve.pool.serving.terms import MAX_BYTES, Line, Order, Text, Trouble, are_tokens

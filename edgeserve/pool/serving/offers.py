@@ -14,8 +14,8 @@ from edgeserve.daemon.tenant import ChatTenant, Tenant
 from edgeserve.engine.records import KvType
 from edgeserve.home import home
 from edgeserve.models.library import LocalModel
-from edgeserve.placement.memory import TEMPLATE_BYTES, server_bytes, system_memory
-from edgeserve.placement.records import Node
+from edgeserve.placement.memory.machine import TEMPLATE_BYTES, server_bytes, system_memory
+from edgeserve.placement.nodes import Node
 from edgeserve.pool.pool import Pool
 from edgeserve.pool.records import NodeId, Section
 

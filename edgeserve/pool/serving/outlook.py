@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from edgeserve.engine.records import KvType
-from edgeserve.placement.records import Node
+from edgeserve.placement.nodes import Node
 from edgeserve.pool.records import Peer
 from edgeserve.pool.serving.offers import Loaded, Offer
 

@@ -16,7 +16,9 @@ from edgeserve.engine.process import Interrupted, Runner
 from edgeserve.errors import UserError
 from edgeserve.models.digests import shards_of
 from edgeserve.models.library import LocalModel
-from edgeserve.placement.records import Node, Plan, Shape
+from edgeserve.placement.nodes import Node
+from edgeserve.placement.records import Plan
+from edgeserve.placement.shape.records import Shape
 from edgeserve.pool.commands import overview
 from edgeserve.pool.compute.borrower import OUT_OF_TOUCH
 from edgeserve.pool.models.sharing import PoolModels

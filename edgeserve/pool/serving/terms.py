@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from edgeserve.engine.messages import Activity, Generate
 from edgeserve.engine.records import MOST_LENGTH_PENALTY, Cached, Finish, ModelFacts, Output, Sampling, Token
 from edgeserve.engine.sliding import SHORTEST_WINDOW
-from edgeserve.placement.records import Shape
+from edgeserve.placement.shape.records import Shape
 
 # Of a request's body, and of one line of an answer.
 MAX_BYTES = 64 * 2**20

@@ -15,11 +15,12 @@ from edgeserve.engine.records import Reading
 from edgeserve.engine.reports import EngineStatus, KernelReport, StoreReport, Work
 from edgeserve.engine.threads import default_threads
 from edgeserve.errors import UserError
+from edgeserve.placement.costs.predict import SpeedModel
+from edgeserve.placement.nodes import Corrections
 from edgeserve.placement.planner import make_plan
-from edgeserve.placement.predict import SpeedModel
 from edgeserve.placement.profile import disk, figures, learn, local_node, shelf, subjects
-from edgeserve.placement.records import Corrections, Share, Wishes
-from edgeserve.placement.shape import read_shape
+from edgeserve.placement.records import Share, Wishes
+from edgeserve.placement.shape.reading import read_shape
 from experts.kernels import targets
 from tests.support.tiny_models import build
 

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request
 from starlette.responses import Response, StreamingResponse
 
 from edgeserve.errors import UserError
-from edgeserve.placement.records import Link
+from edgeserve.placement.nodes import Link
 from edgeserve.pool import commands
 from edgeserve.pool.address import Address
 from edgeserve.pool.net import news

@@ -8,7 +8,7 @@ from dataclasses import replace
 from edgeserve.engine.messages import FindPages, Generate
 from edgeserve.engine.records import Sampling
 from edgeserve.kv.vault import Vault
-from edgeserve.placement.records import Link
+from edgeserve.placement.nodes import Link
 from edgeserve.pool.pages.holder import Copy, Holder
 from edgeserve.pool.pages.tier import sources
 from tests.support.pools import paired

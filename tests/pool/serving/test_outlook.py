@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from edgeserve.placement.records import Link
+from edgeserve.placement.nodes import Link
 from edgeserve.pool.address import Address
 from edgeserve.pool.records import Peer, own_versions
 from edgeserve.pool.serving import outlook

@@ -8,9 +8,11 @@ from itertools import pairwise
 
 from edgeserve.engine.gpu_records import GpuPlan
 from edgeserve.engine.records import KvType, Reading
-from edgeserve.placement.footprint import KV_VALUE_BYTES
-from edgeserve.placement.gpu_speed import GpuWork, cpu_batch_seconds, touched_share
-from edgeserve.placement.records import Attention, ComputeRate, Device, Limit, Node, Shape, Speed
+from edgeserve.placement.costs.footprint import KV_VALUE_BYTES
+from edgeserve.placement.costs.gpu_speed import GpuWork, cpu_batch_seconds, touched_share
+from edgeserve.placement.nodes import ComputeRate, Device, Node
+from edgeserve.placement.records import Limit, Speed
+from edgeserve.placement.shape.records import Attention, Shape
 
 # What a layer costs a decoded token beside its weights and its context: small operations, and threads that meet.
 LAYER_SECONDS = 100e-6

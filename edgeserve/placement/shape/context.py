@@ -6,8 +6,8 @@ Where a family has a saving that is not known here, the figures come out too lar
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import replace
 
-from edgeserve.placement.records import Attention
-from edgeserve.placement.shape_keys import Keys
+from edgeserve.placement.shape.keys import Keys
+from edgeserve.placement.shape.records import Attention
 
 # Families whose files need not say which layers have the window: all but one in every so many.
 WINDOW_PERIODS = {

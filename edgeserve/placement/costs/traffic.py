@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from edgeserve.engine.records import BATCH_TOKENS
-from edgeserve.placement.footprint import CELL_STEP, KV_VALUE_BYTES
-from edgeserve.placement.predict import Pace, Time
-from edgeserve.placement.records import Link, Shape, Wishes
+from edgeserve.placement.costs.footprint import CELL_STEP, KV_VALUE_BYTES
+from edgeserve.placement.costs.predict import Pace, Time
+from edgeserve.placement.nodes import Link
+from edgeserve.placement.records import Wishes
+from edgeserve.placement.shape.records import Shape
 from edgeserve.placement.split import Span
 
 # What each round trip costs beside the link's own: two relays, and threads that wake at both ends.

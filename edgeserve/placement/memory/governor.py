@@ -6,7 +6,7 @@ own caches fill or empty. It shrinks at once, and grows only into room that has 
 
 from dataclasses import dataclass, replace
 
-from edgeserve.placement.memory import SystemMemory
+from edgeserve.placement.memory.machine import SystemMemory
 
 # A program that is taking memory is expected to go on for this long, which gives the engines time to let go.
 LEAD_SECONDS = 0.5

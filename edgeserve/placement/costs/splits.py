@@ -8,14 +8,15 @@ from itertools import pairwise
 
 from edgeserve.engine.gpu_records import GpuPlan
 from edgeserve.engine.records import MOST_REMOTES
-from edgeserve.placement.facts import Facts
-from edgeserve.placement.gpus import Filler
-from edgeserve.placement.layout import SHORT_CONTEXT_TOKENS, Layout, lay_out, speed_model
-from edgeserve.placement.parts import remainder
-from edgeserve.placement.predict import TYPICAL_PROMPT_TOKENS, Pace, SpeedModel
-from edgeserve.placement.records import Forecast, Node, Plan, Share
+from edgeserve.placement.costs.facts import Facts
+from edgeserve.placement.costs.gpus import Filler
+from edgeserve.placement.costs.layout import SHORT_CONTEXT_TOKENS, Layout, lay_out, speed_model
+from edgeserve.placement.costs.parts import remainder
+from edgeserve.placement.costs.predict import TYPICAL_PROMPT_TOKENS, Pace, SpeedModel
+from edgeserve.placement.costs.traffic import Traffic, link_pace, traffic
+from edgeserve.placement.nodes import Node
+from edgeserve.placement.records import Forecast, Plan, Share
 from edgeserve.placement.split import Span
-from edgeserve.placement.traffic import Traffic, link_pace, traffic
 
 # How much faster a plan must be predicted to be, to be worth it. Whole requests are predicted well, and the first
 # is what bounds the loss against the best node alone. A split is predicted less well, and needs all its nodes.

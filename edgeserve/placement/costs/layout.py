@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from edgeserve.engine.gpu_records import GpuPlan
 from edgeserve.engine.records import MOST_CONTEXT_TOKENS, Reading
 from edgeserve.errors import UserError
-from edgeserve.placement.footprint import buffer_bytes, kv_bytes, process_bytes, touched_kv_bytes
-from edgeserve.placement.gpu_speed import absent_share, cached_bytes
-from edgeserve.placement.predict import Pace, SpeedModel
-from edgeserve.placement.records import Node, Shape, Tiers, Wishes
+from edgeserve.placement.costs.footprint import buffer_bytes, kv_bytes, process_bytes, touched_kv_bytes
+from edgeserve.placement.costs.gpu_speed import absent_share, cached_bytes
+from edgeserve.placement.costs.predict import Pace, SpeedModel
+from edgeserve.placement.nodes import Node
+from edgeserve.placement.records import Tiers, Wishes
+from edgeserve.placement.shape.records import Shape
 from edgeserve.sizes import describe_bytes
 
 CONTEXT_STEP_TOKENS = 1024

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from edgeserve.engine.gpu_records import GpuPlan
-from edgeserve.placement.memory import SystemMemory
+from edgeserve.placement.memory.machine import SystemMemory
 from edgeserve.placement.records import Plan
 
 # A driver's context and the scratch memory of a backend's kernels, which ggml does not report.

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from edgeserve.engine.gpu_records import GpuShare
-from edgeserve.placement.records import ComputeRate, Gpu, Shape
+from edgeserve.placement.nodes import ComputeRate, Gpu
+from edgeserve.placement.shape.records import Shape
 
 # With a share c of the experts cached, (1 - c) to this power of a token's experts are absent.
 MISS_EXPONENT = 2.2

@@ -9,9 +9,9 @@ from pathlib import Path
 from edgeserve.models import store
 from edgeserve.models.gguf_files import check_whole
 from edgeserve.models.gguf_header import Header, Tensor
-from edgeserve.placement.records import Layer, Shape
-from edgeserve.placement.shape_context import attention_of, state_bytes_of, summed
-from edgeserve.placement.shape_keys import Keys
+from edgeserve.placement.shape.context import attention_of, state_bytes_of, summed
+from edgeserve.placement.shape.keys import Keys
+from edgeserve.placement.shape.records import Layer, Shape
 from experts.store.pools import Pool
 from experts.store.reader import room_for
 
@@ -48,7 +48,7 @@ def shape_of(header: Header) -> Shape:
     in_layers = [tensor for layer in layers for tensor in layer.values()]
     loaded = [*in_layers, *(tensor for tensor in outside.values() if tensor.name != LOOK_UP_TABLE)]
     loaded_bytes = sum(tensor.size_bytes for tensor in loaded)
-    least_cache_bytes, whole_cache_bytes = _cache_bytes([layer for layer in routed if layer], experts)
+    least_cache_bytes, whole_cache_bytes = _expert_cache_bytes([layer for layer in routed if layer], experts)
     return Shape(
         architecture=keys.architecture,
         layers=keys.layers,
@@ -101,7 +101,7 @@ def _stream_bytes(keys: Keys) -> int:
     return 4 * keys.count("embedding_length") * (keys.count("hyper_connection.count") or 1)
 
 
-def _cache_bytes(layers: Sequence[Sequence[Tensor]], experts: int) -> tuple[int, int]:
+def _expert_cache_bytes(layers: Sequence[Sequence[Tensor]], experts: int) -> tuple[int, int]:
     """The least and the most. The store has a pool for each size of expert, and each pool grows by chunks."""
     slots = Counter(sum(room_for(tensor.size_bytes // experts) for tensor in layer) for layer in layers)
     pools = [(Pool(slot_bytes, experts), count) for slot_bytes, count in slots.items()]

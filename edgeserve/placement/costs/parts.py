@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from edgeserve.placement.records import Attention, Layer, Shape
+from edgeserve.placement.shape.records import Attention, Layer, Shape
 from edgeserve.placement.split import Span
 
 _GONE = Layer(0, 0, 0, 0, (), 0)

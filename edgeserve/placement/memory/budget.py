@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgeserve.engine.records import MemoryLimit
-from edgeserve.placement.memory import TEMPLATE_BYTES, server_bytes
+from edgeserve.placement.memory.machine import TEMPLATE_BYTES, server_bytes
 
 # A model keeps its share this long after a request, since a client's next one often follows at once.
 LINGER_SECONDS = 5.0

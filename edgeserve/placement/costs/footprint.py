@@ -1,7 +1,8 @@
 """The memory that an engine needs beside the weights."""
 
 from edgeserve.engine.records import LONGEST_DRAFT, PAGE_TRANSIT_BYTES, KvType
-from edgeserve.placement.records import Attention, Shape, Wishes
+from edgeserve.placement.records import Wishes
+from edgeserve.placement.shape.records import Attention, Shape
 from experts.pages import LARGE_PAGE
 
 # Python, llama.cpp and the kernels before any model, and what the engine keeps free for small allocations.
@@ -15,13 +16,13 @@ CELL_STEP = 256
 
 def kv_bytes(shape: Shape, wishes: Wishes, context: int) -> int:
     """For all requests together, when the context is full."""
-    return sum(_cache_bytes(group, wishes, context) for group in shape.attention) + _state_bytes(shape, wishes)
+    return sum(_kv_bytes(group, wishes, context) for group in shape.attention) + _state_bytes(shape, wishes)
 
 
 def touched_kv_bytes(shape: Shape, wishes: Wishes, context: int, used: int) -> int:
     """What the engine sets aside while only part of the context is in use."""
     growing = [group for group in shape.attention if not group.window and not group.cache_per_request]
-    unused = sum(_cache_bytes(g, wishes, context) - _cache_bytes(g, wishes, used + CELL_STEP) for g in growing)
+    unused = sum(_kv_bytes(g, wishes, context) - _kv_bytes(g, wishes, used + CELL_STEP) for g in growing)
     # The used part of each layer's keys, and of its values, ends inside a large page that is resident as a whole.
     return kv_bytes(shape, wishes, context) - max(0, unused - 2 * shape.layers * LARGE_PAGE)
 
@@ -45,7 +46,7 @@ def _state_bytes(shape: Shape, wishes: Wishes) -> int:
     return shape.state_bytes * wishes.sequences * (1 + wishes.speculation.tokens)
 
 
-def _cache_bytes(group: Attention, wishes: Wishes, tokens: int) -> int:
+def _kv_bytes(group: Attention, wishes: Wishes, tokens: int) -> int:
     caches = wishes.sequences if group.cache_per_request else 1
     return round(caches * _cells(group, wishes, tokens) * group.kv_values * KV_VALUE_BYTES[wishes.kv_type])
 

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from edgeserve.placement.members import Members
-from edgeserve.placement.predict import TYPICAL_ANSWER_TOKENS, TYPICAL_PROMPT_TOKENS
-from edgeserve.placement.records import Node, Shape, Wishes
+from edgeserve.placement.costs.members import Members
+from edgeserve.placement.costs.predict import TYPICAL_ANSWER_TOKENS, TYPICAL_PROMPT_TOKENS
+from edgeserve.placement.costs.traffic import Traffic, traffic
+from edgeserve.placement.costs.workers import Needs, Worker
+from edgeserve.placement.nodes import Node
+from edgeserve.placement.records import Wishes
+from edgeserve.placement.shape.records import Shape
 from edgeserve.placement.split import Span
-from edgeserve.placement.traffic import Traffic, traffic
-from edgeserve.placement.workers import Needs, Worker
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ from dataclasses import replace
 from itertools import product
 
 from edgeserve.engine.gpu_records import BATCH_TOKENS, GpuPlan, GpuShare
-from edgeserve.placement.footprint import buffer_bytes, kv_bytes
-from edgeserve.placement.gpu_speed import empty_slot_bytes, fed_sizes
-from edgeserve.placement.layout import lay_out
-from edgeserve.placement.parts import lone_layer
-from edgeserve.placement.predict import SpeedModel
-from edgeserve.placement.records import Gpu, Wishes
+from edgeserve.placement.costs.footprint import buffer_bytes, kv_bytes
+from edgeserve.placement.costs.gpu_speed import empty_slot_bytes, fed_sizes
+from edgeserve.placement.costs.layout import lay_out
+from edgeserve.placement.costs.parts import lone_layer
+from edgeserve.placement.costs.predict import SpeedModel
+from edgeserve.placement.nodes import Gpu
+from edgeserve.placement.records import Wishes
 
 # Of a GPU's room for experts, for whole layers. The rest is its cache.
 WHOLE_SHARES = (0, 0.5, 1)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 
-from edgeserve.placement.records import MOST_GPUS, Link, Node, Shape
+from edgeserve.placement.nodes import MOST_GPUS, Link, Node
+from edgeserve.placement.shape.records import Shape
 
 # A peer's figures are its own word. Outside these limits they are nonsense, and sums of them could overflow.
 LEAST_FIGURE, MOST_FIGURE = 1e-3, 1e18

@@ -6,11 +6,13 @@ from functools import cached_property
 from itertools import accumulate
 
 from edgeserve.engine.records import WORKER_BYTES
-from edgeserve.placement.footprint import buffer_bytes, kv_bytes
-from edgeserve.placement.layout import speed_model
-from edgeserve.placement.parts import lone_layer
-from edgeserve.placement.predict import TYPICAL_PROMPT_TOKENS, Pace, SpeedModel
-from edgeserve.placement.records import Node, Shape, Share, Wishes
+from edgeserve.placement.costs.footprint import buffer_bytes, kv_bytes
+from edgeserve.placement.costs.layout import speed_model
+from edgeserve.placement.costs.parts import lone_layer
+from edgeserve.placement.costs.predict import TYPICAL_PROMPT_TOKENS, Pace, SpeedModel
+from edgeserve.placement.nodes import Node
+from edgeserve.placement.records import Share, Wishes
+from edgeserve.placement.shape.records import Shape
 from edgeserve.placement.split import Span
 
 # What ggml takes on a worker to align and to describe tensors.
