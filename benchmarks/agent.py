@@ -11,7 +11,7 @@ from benchmarks.wide import forget, granite
 from edgeserve.chat.records import Message
 from edgeserve.cli import bench_measure
 from edgeserve.cli.bench_text import prompt
-from edgeserve.cli.client import stream_chat
+from edgeserve.daemon.access.client import stream_chat
 from edgeserve.engine.records import PromptCost
 from edgeserve.engine.threads import default_threads
 from edgeserve.kv.index import Index

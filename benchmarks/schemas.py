@@ -23,7 +23,7 @@ import jsonschema
 
 from benchmarks.servers import Setup, ours
 from benchmarks.wide import granite
-from edgeserve.cli.client import stream_chat
+from edgeserve.daemon.access.client import stream_chat
 from edgeserve.engine.threads import default_threads
 
 CLIENTS, MOST_TOKENS = 8, 1000

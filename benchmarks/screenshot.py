@@ -16,7 +16,7 @@ from itertools import count
 from pathlib import Path
 
 from benchmarks.wide import granite, memory_for
-from edgeserve.daemon.token import TOKEN
+from edgeserve.daemon.access.token import TOKEN
 from tests.api.daemons import Daemon, eventually
 from tests.support.lan import GIGABIT, Lan, pair
 from tui.app import Dashboard

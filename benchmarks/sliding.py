@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks import servers, watch
 from benchmarks.wide import granite
-from edgeserve.cli.client import get_json, stream_chat
+from edgeserve.daemon.access.client import get_json, stream_chat
 from edgeserve.engine.sliding import USUAL_WINDOW
 from edgeserve.engine.threads import default_threads
 

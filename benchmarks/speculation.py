@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import servers, watch
 from benchmarks.wide import granite, memory_for
-from edgeserve.cli.client import get_json, stream_chat
+from edgeserve.daemon.access.client import get_json, stream_chat
 from edgeserve.engine.threads import default_threads
 
 

@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.servers import Server
 from edgeserve.cli.bench_measure import SAMPLING
-from edgeserve.cli.client import get_json, stream_chat
+from edgeserve.daemon.access.client import get_json, stream_chat
 
 now = time.perf_counter
 

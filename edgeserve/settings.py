@@ -13,10 +13,10 @@ from edgeserve.engine.records import LONGEST_DRAFT, KvType, Speculation
 from edgeserve.engine.sliding import SHORTEST_WINDOW, USUAL_WINDOW
 from edgeserve.errors import UserError
 from edgeserve.home import home
+from edgeserve.net.address import MAX_NAME_CHARACTERS, Address, read_address
 from edgeserve.placement.nodes import MOST_GPUS
 from edgeserve.placement.records import Wishes
 from edgeserve.placement.split import Split, parse_split
-from edgeserve.pool.address import MAX_NAME_CHARACTERS, Address, read_address
 from edgeserve.sizes import byte_count, gpu_bound, memory_bound
 from edgeserve.spellings import duration_seconds, listed, origin, token_count
 

@@ -13,7 +13,7 @@ from benchmarks import servers, watch
 from benchmarks.gpu.machines import Gpu, Machine
 from benchmarks.gpu.sweep import Case, Result, Trial
 from edgeserve.cli import bench_measure
-from edgeserve.cli.client import get_json
+from edgeserve.daemon.access.client import get_json
 from edgeserve.engine.threads import default_threads
 
 CONTEXT_TOKENS = 8192

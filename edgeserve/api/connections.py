@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from starlette.types import ASGIApp
 from uvicorn import Config
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
@@ -18,21 +17,6 @@ SECONDS_FOR_STRANGER = 20
 # For a body, the next request, or a client that has stopped reading. Longer than clients keep an idle connection, so
 # that a request never meets one that is closing.
 SECONDS_FOR_CLIENT = 120
-
-
-def quiet_config(app: ASGIApp, idle_seconds: int = SECONDS_FOR_CLIENT) -> Config:
-    config = Config(
-        app,
-        lifespan="off",
-        ws="none",
-        proxy_headers=False,
-        timeout_keep_alive=idle_seconds,
-        log_config=None,
-        log_level="error",
-        access_log=False,
-    )
-    config.load()
-    return config
 
 
 class Connection(H11Protocol):

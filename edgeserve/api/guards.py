@@ -17,9 +17,9 @@ from edgeserve.api.errors import error_response
 from edgeserve.api.intake import WhileConnected
 from edgeserve.api.owner import api_keys
 from edgeserve.chat.records import Refusal
-from edgeserve.daemon.doors import is_loopback
-from edgeserve.daemon.token import read_secret
+from edgeserve.daemon.access.token import read_secret
 from edgeserve.errors import UserError
+from edgeserve.net.address import is_loopback
 
 READING = ("GET", "HEAD")
 

@@ -16,8 +16,8 @@ from edgeserve.daemon.front import Front
 from edgeserve.errors import UserError
 from edgeserve.home import unwritable
 from edgeserve.models import library
+from edgeserve.net.address import read_address
 from edgeserve.pool import commands
-from edgeserve.pool.address import read_address
 
 if TYPE_CHECKING:
     from edgeserve.pool.pool import Pool

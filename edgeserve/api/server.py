@@ -5,10 +5,11 @@ import sys
 from collections.abc import Sequence
 
 from edgeserve.api.app import create_app
-from edgeserve.api.connections import MAX_CONNECTIONS, Crowd, quiet_config
+from edgeserve.api.connections import MAX_CONNECTIONS, SECONDS_FOR_CLIENT, Crowd
 from edgeserve.api.guards import Access
-from edgeserve.daemon.doors import Door
+from edgeserve.daemon.access.doors import Door
 from edgeserve.daemon.front import Front
+from edgeserve.net.uvicorn_config import quiet_config
 
 SECONDS_TO_FINISH = 1
 
@@ -17,7 +18,7 @@ class HttpServer:
     """Uses only uvicorn's protocol: its own main loop takes over the signals, and wakes ten times a second."""
 
     def __init__(self, front: Front, access: Access) -> None:
-        self._crowd = Crowd(quiet_config(create_app(front, access)))
+        self._crowd = Crowd(quiet_config(create_app(front, access), SECONDS_FOR_CLIENT))
         self._accepting: list[asyncio.Task[None]] = []
 
     def start(self, doors: Sequence[Door]) -> None:

@@ -27,7 +27,7 @@ def bench(
 ) -> None:
     """Measure a server's prompt and decode speed."""
     from edgeserve.cli.bench_measure import Plan, measure
-    from edgeserve.cli.client import daemon_url
+    from edgeserve.daemon.access.client import daemon_url
     from edgeserve.spellings import token_count
 
     try:

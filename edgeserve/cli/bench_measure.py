@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from edgeserve import progress
 from edgeserve.cli.bench_text import prompt
-from edgeserve.cli.client import get_json, stream_chat
-from edgeserve.daemon.claim import find_daemon
+from edgeserve.daemon.access.claim import find_daemon
+from edgeserve.daemon.access.client import get_json, stream_chat
 from edgeserve.errors import UserError
 
 # Spelt out, because servers' defaults differ and sampling takes time.

@@ -21,8 +21,8 @@ def cache(
     as_json: AsJson = False,
 ) -> None:
     """Show or clear the computed prompts that are saved on disk."""
-    from edgeserve.cli.client import post_as_owner
-    from edgeserve.daemon.claim import find_daemon
+    from edgeserve.daemon.access.claim import find_daemon
+    from edgeserve.daemon.access.client import post_as_owner
     from edgeserve.kv import vault
     from edgeserve.sizes import describe_bytes
 

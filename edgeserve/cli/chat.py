@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from edgeserve.cli.terminal import printable
-from edgeserve.daemon.signals import Terminated
 from edgeserve.errors import UserError
+from edgeserve.up.signals import Terminated
 
 Ask = Callable[[dict[str, Any]], Iterator[dict[str, Any]]]
 
@@ -21,7 +21,7 @@ def chat(
     ] = None,
 ) -> None:
     """Talk to the running model, or ask it one question."""
-    from edgeserve.cli.client import running_daemon, stream_chat
+    from edgeserve.daemon.access.client import running_daemon, stream_chat
 
     running = running_daemon()
     ask = partial(stream_chat, running.url, key=running.api_key())

@@ -48,7 +48,7 @@ def rebuild(
     ] = None,
 ) -> None:
     """Build and install the engine for this machine: with RPC, and for its GPUs."""
-    from edgeserve.daemon.claim import find_daemon
+    from edgeserve.daemon.access.claim import find_daemon
     from edgeserve.install import engine
     from edgeserve.install.environment import Environment
     from edgeserve.install.installed import describe_build, wish_for

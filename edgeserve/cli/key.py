@@ -14,8 +14,8 @@ def key(
     as_json: AsJson = False,
 ) -> None:
     """Show the API key that other machines need. With --json, also the file that lets them trust --tls."""
-    from edgeserve.daemon.claim import find_daemon
-    from edgeserve.daemon.token import AUTHORITY, GIVEN_KEY, made_key
+    from edgeserve.daemon.access.claim import find_daemon
+    from edgeserve.daemon.access.token import AUTHORITY, GIVEN_KEY, made_key
     from edgeserve.home import home, unwritable
     from edgeserve.settings import load_settings
 

@@ -19,8 +19,8 @@ def launch(
     model: Annotated[str, typer.Option(metavar="NAME", help="An installed model, in place of the default one.")] = "",
 ) -> None:
     """Start Codex, Claude Code or OpenCode on the running model. Its own configuration stays as it is."""
-    from edgeserve.cli.client import running_daemon
     from edgeserve.cli.launch_clients import CLIENTS, Target
+    from edgeserve.daemon.access.client import running_daemon
 
     if not (chosen := CLIENTS.get(name := client.lower())):
         raise UserError(f"Cannot launch {client!r}: choose one of {', '.join(CLIENTS)}.")
@@ -60,7 +60,7 @@ def _load(url: str, key: str, name: str) -> tuple[str, int]:
     from urllib.parse import quote
 
     from edgeserve import progress
-    from edgeserve.cli.client import get_json, stream_chat
+    from edgeserve.daemon.access.client import get_json, stream_chat
 
     address = f"{url}/v1/models/{quote(name, safe='', errors='replace')}"
     if (listing := get_json(address, key))["kind"] != "chat":

@@ -24,8 +24,8 @@ from edgeserve.cli import (
     verify,
 )
 from edgeserve.cli.terminal import printable
-from edgeserve.daemon.signals import interrupt, on_stop_signals
 from edgeserve.errors import UserError
+from edgeserve.up.signals import interrupt, on_stop_signals
 
 app = typer.Typer(
     help="Serve Mixture-of-Experts models on the machines that you own.",

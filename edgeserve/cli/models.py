@@ -18,7 +18,7 @@ Model = Annotated[
 
 def pull(model: Model) -> None:
     """Copy a model from a peer, or download or convert it, and print the path of its file."""
-    from edgeserve.daemon.claim import find_daemon
+    from edgeserve.daemon.access.claim import find_daemon
     from edgeserve.models import library, specs
 
     found = None
@@ -33,7 +33,7 @@ def pull(model: Model) -> None:
 
 def _peers() -> list[dict[str, Any]]:
     """None if the pool is off, or the daemon does not answer."""
-    from edgeserve.cli.client import SECONDS_FOR_GET, post_as_owner
+    from edgeserve.daemon.access.client import SECONDS_FOR_GET, post_as_owner
 
     with suppress(UserError):
         return list(post_as_owner("/edgeserve/pool/peers", {}, SECONDS_FOR_GET)["peers"])
@@ -80,8 +80,8 @@ def rm(model: Model) -> None:
 
 
 def _release(paths: list[Path]) -> None:
-    from edgeserve.cli.client import SECONDS_FOR_GET, post_as_owner
-    from edgeserve.daemon.claim import find_daemon
+    from edgeserve.daemon.access.claim import find_daemon
+    from edgeserve.daemon.access.client import SECONDS_FOR_GET, post_as_owner
 
     if find_daemon():
         post_as_owner("/edgeserve/release", {"files": [path.resolve().as_uri() for path in paths]}, SECONDS_FOR_GET)

@@ -10,6 +10,7 @@ from edgeserve.cli.options import text_option
 from edgeserve.cli.status import AsJson
 from edgeserve.cli.terminal import printable
 from edgeserve.errors import UserError
+from edgeserve.pool.notes import peer_notes
 
 MAX_CODE_CHARACTERS = 2000
 
@@ -99,7 +100,7 @@ def forget(
 
 
 def _ask(action: str, **body: Any) -> Any:
-    from edgeserve.cli.client import post_as_owner
+    from edgeserve.daemon.access.client import post_as_owner
 
     return post_as_owner(f"/edgeserve/pool/{action}", body)
 
@@ -116,18 +117,6 @@ def describe_pool(report: dict[str, Any]) -> str:
         notes.append("This node has no peers: run `edgeserve invite` to add one.")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] + notes)
-
-
-def peer_notes(report: dict[str, Any]) -> list[str]:
-    notes = [report["notice"]] if report["notice"] else []
-    for peer in report["peers"]:
-        if peer["same_engine"] is False:
-            notes.append(f"{peer['name']} has another engine, so it shares no compute: install one version on both.")
-        if peer["disputed"]:
-            notes.append(f"Some members have forgotten {peer['name']}: forget it here too, unless you trust it.")
-        if peer["refuses"]:
-            notes.append(f"{peer['name']} has forgotten this node, or not heard of it yet: if that lasts, join again.")
-    return notes
 
 
 def _row(node: dict[str, Any], state: str, address: str | None, versions: dict[str, str]) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from edgeserve.cli.plan_text import LIMITS
 from edgeserve.cli.terminal import printable
-from edgeserve.daemon.claim import Running
+from edgeserve.daemon.access.claim import Running
 from edgeserve.home import home
 from edgeserve.models.library import LocalModel
 from edgeserve.placement.records import Plan

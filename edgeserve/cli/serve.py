@@ -98,11 +98,11 @@ def up(
     Each option is also EDGESERVE_<OPTION> in the environment, and a key in config.toml under EDGESERVE_HOME.
     """
     from edgeserve.cli.ready_text import describe_ready
-    from edgeserve.daemon.claim import claim
-    from edgeserve.daemon.default_model import default_model
-    from edgeserve.daemon.detach import run_detached
-    from edgeserve.daemon.life import serve
+    from edgeserve.daemon.access.claim import claim
     from edgeserve.settings import load_settings
+    from edgeserve.up.default_model import default_model
+    from edgeserve.up.detach import run_detached
+    from edgeserve.up.life import serve
 
     settings = load_settings(
         model=model,
@@ -146,7 +146,7 @@ def up(
 
 def down() -> None:
     """Stop the server."""
-    from edgeserve.daemon.claim import find_daemon
+    from edgeserve.daemon.access.claim import find_daemon
     from edgeserve.daemon.processes import end_process
 
     if running := find_daemon():

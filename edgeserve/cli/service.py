@@ -39,7 +39,7 @@ def service(action: Annotated[Action, typer.Argument(metavar="install|remove", c
 
 
 def _install() -> str:
-    from edgeserve.daemon.claim import find_daemon
+    from edgeserve.daemon.access.claim import find_daemon
     from edgeserve.home import home
     from edgeserve.install.service import user_service
     from edgeserve.install.service_files import Start

@@ -27,7 +27,7 @@ def memory(
     as_json: AsJson = False,
 ) -> None:
     """Show or change the bounds on the running server's memory."""
-    from edgeserve.cli.client import post_as_owner
+    from edgeserve.daemon.access.client import post_as_owner
     from edgeserve.sizes import gpu_bound, memory_bound
 
     bounds: dict[str, int | None] = {}
@@ -42,7 +42,7 @@ def memory(
 
 
 def _ask_status() -> dict[str, Any]:
-    from edgeserve.cli.client import get_json, running_daemon
+    from edgeserve.daemon.access.client import get_json, running_daemon
 
     daemon = running_daemon()
     access = {"url": daemon.public_url, "local_url": daemon.url, "needs_key": bool(daemon.key_file)}

@@ -16,7 +16,7 @@ Light = Annotated[bool | None, typer.Option("--light/--dark", help="The colours.
 
 def top(light: Light = None) -> None:
     """Watch the server: its experts, speed, nodes and requests."""
-    from edgeserve.cli.client import running_daemon
+    from edgeserve.daemon.access.client import running_daemon
 
     running_daemon()
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
@@ -24,7 +24,7 @@ def top(light: Light = None) -> None:
     import asyncio
     import gc
 
-    from edgeserve.daemon.signals import on_stop_signals
+    from edgeserve.up.signals import on_stop_signals
     from tui.app import Dashboard
 
     async def run(dashboard: Dashboard) -> int | None:
@@ -42,8 +42,8 @@ def top(light: Light = None) -> None:
 
 def locate() -> "Address | None":
     """A daemon that is started again has a new token, and may have a new port."""
-    from edgeserve.daemon.claim import find_daemon
-    from edgeserve.daemon.token import read_token
+    from edgeserve.daemon.access.claim import find_daemon
+    from edgeserve.daemon.access.token import read_token
     from tui.link import Address
 
     with suppress(UserError):

@@ -22,7 +22,7 @@ from edgeserve.placement.planner import DoesNotFit
 class Front:
     def __init__(self, host: Host, expecting: bool) -> None:
         self.host = host
-        self.pooling = Pooling()
+        self.pooling = Pooling(host.journal)
         self.gpus = GpuSteward(host)
         self.requests = Requests()
         # Of the model that `up` was given. Later loads leave it at "ready".

@@ -18,6 +18,7 @@ from edgeserve.engine.calls import EngineFailure
 from edgeserve.engine.gpu_records import GpuPlan
 from edgeserve.engine.process import EngineProcess, Interrupted, Runner
 from edgeserve.errors import UserError
+from edgeserve.kv.peers.protocol import Sources
 from edgeserve.models.library import LocalModel
 from edgeserve.placement.memory.budget import LINGER_SECONDS
 from edgeserve.placement.nodes import Node
@@ -25,7 +26,6 @@ from edgeserve.placement.profile import local_node, with_gpus
 from edgeserve.placement.records import Plan, Wishes
 from edgeserve.placement.shape.records import Shape
 from edgeserve.placement.split import Split
-from edgeserve.pool.pages.protocol import Sources
 
 _log = logging.getLogger(__name__)
 

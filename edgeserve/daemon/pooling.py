@@ -2,35 +2,35 @@
 
 import asyncio
 import gc
-import importlib
 import logging
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import TYPE_CHECKING
 
+from edgeserve.daemon.journal import Journal
 from edgeserve.errors import UserError
 from edgeserve.home import unwritable
 
 if TYPE_CHECKING:
-    from edgeserve.daemon.front import Front
     from edgeserve.pool.pool import Pool
-    from edgeserve.settings import Settings
 
 # A load that takes longer than this does not notice the imports.
 SECONDS_TO_HOLD_BACK = 3
 OFF = "The pool is off: start `edgeserve up` without `--interfaces none`."
+RunPool = Callable[[], AbstractAsyncContextManager["Pool"]]
 
 
 class Pooling:
-    def __init__(self) -> None:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
         self.pool: Pool | None = None
         # Why there is none.
         self.problem = OFF
         self._wanted, self._settled = asyncio.Event(), asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
-    def begin(self, front: "Front", settings: "Settings") -> None:
-        if settings.interfaces != ("none",):
-            self._task = asyncio.create_task(self._run(front, settings))
+    def begin(self, run_pool: RunPool) -> None:
+        self._task = asyncio.create_task(self._run(run_pool))
 
     def hurry(self) -> None:
         self._wanted.set()
@@ -47,15 +47,14 @@ class Pooling:
             self._task.cancel()
             await asyncio.wait([self._task])
 
-    async def _run(self, front: "Front", settings: "Settings") -> None:
+    async def _run(self, run_pool: RunPool) -> None:
         try:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._wanted.wait(), SECONDS_TO_HOLD_BACK)
-            features = await asyncio.to_thread(importlib.import_module, "edgeserve.pool.features")
-            async with features.run_pool(front, settings) as self.pool:
+            async with run_pool() as self.pool:
                 gc.freeze()
                 self._settled.set()
-                await front.host.journal.follow(self.pool)
+                await self._journal.follow(self.pool)
         except UserError as error:
             self._fail(str(error))
         except OSError as error:

@@ -26,13 +26,13 @@ from edgeserve.engine.reports import EngineStatus
 from edgeserve.engine.sliding import why_it_never_slides
 from edgeserve.engine.supervisor import Engine
 from edgeserve.errors import UserError
+from edgeserve.kv.peers.protocol import Sources
 from edgeserve.models.library import LocalModel
 from edgeserve.placement import profile
 from edgeserve.placement.memory.budget import Claim
 from edgeserve.placement.memory.gpus import Setback
 from edgeserve.placement.nodes import Node
 from edgeserve.placement.records import Plan
-from edgeserve.pool.pages.protocol import Sources
 
 LEARN_EVERY_SECONDS = 20
 REPLANS_KEPT = 20

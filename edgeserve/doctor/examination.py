@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from edgeserve.cli.client import SECONDS_FOR_GET, get_json, post_as_owner
-from edgeserve.daemon.claim import Running, find_daemon
+from edgeserve.daemon.access.claim import Running, find_daemon
+from edgeserve.daemon.access.client import SECONDS_FOR_GET, get_json, post_as_owner
 from edgeserve.daemon.pooling import OFF
 from edgeserve.doctor import build, machine, network
 from edgeserve.doctor.findings import Finding, as_problem, found, skipped

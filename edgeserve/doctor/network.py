@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from edgeserve.cli.pool import peer_notes
-from edgeserve.daemon.doors import open_doors
+from edgeserve.daemon.access.doors import open_doors
 from edgeserve.doctor.findings import Finding, as_problem, found, skipped
 from edgeserve.errors import UserError
 from edgeserve.install.choice import Problem
-from edgeserve.pool.address import read_address
+from edgeserve.net.address import read_address
 from edgeserve.pool.discovery.interfaces import Place, choose, missing, read_interfaces
 from edgeserve.pool.net.port import bind_all
+from edgeserve.pool.notes import peer_notes
 from edgeserve.settings import Settings
 
 MDNS = ("224.0.0.251", 5353)

@@ -9,10 +9,10 @@ from edgeserve.engine.records import PAGE_TRANSIT_BYTES
 from edgeserve.kv.coder import Coder
 from edgeserve.kv.fetching import Detour, Supply, find_detour
 from edgeserve.kv.pages import Chain, Page
+from edgeserve.kv.peers.client import Fetch, Line, Wanted
+from edgeserve.kv.peers.protocol import MOST_PAGES, Sources
 from edgeserve.kv.routes import Costs, Layout, Route
 from edgeserve.kv.tiers import Tiers
-from edgeserve.pool.pages.client import Fetch, Line, Wanted
-from edgeserve.pool.pages.protocol import MOST_PAGES, Sources
 
 # A request waits for answers for at most this share of the time that computing it would take.
 _SHARE_TO_WAIT, _MOST_SECONDS_TO_WAIT = 0.03, 1.0

@@ -9,7 +9,7 @@ from typing import IO, TYPE_CHECKING, Any
 from edgeserve.engine.gpu_records import GpuPlan, GpuReport
 from edgeserve.engine.records import Cached, Finish, MemoryLimit, ModelFacts, Output, Prompt, Sampling, Token
 from edgeserve.engine.reports import DraftReport, KernelReport, PageReport, Progress, StoreReport, Timesheet, Work
-from edgeserve.pool.pages.protocol import Sources
+from edgeserve.kv.peers.protocol import Sources
 
 if TYPE_CHECKING:
     import asyncio

@@ -27,7 +27,7 @@ from edgeserve.engine.messages import (
 from edgeserve.engine.process import EngineProcess, Interrupted, Runner
 from edgeserve.engine.records import Cached, EngineOptions, Finish, MemoryLimit, Output, Prompt, Sampling, Token
 from edgeserve.engine.reports import EngineStatus
-from edgeserve.pool.pages.protocol import Sources
+from edgeserve.kv.peers.protocol import Sources
 from experts.store.files import ModelFiles, StoreFault
 
 SHUTTING_DOWN = "The server is shutting down."

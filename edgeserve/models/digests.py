@@ -13,7 +13,7 @@ from pathlib import Path
 
 from edgeserve.errors import UserError
 from edgeserve.home import home
-from edgeserve.models.variants import shard_names
+from edgeserve.shards import shard_names
 
 SHA256 = re.compile(r"[0-9a-f]{64}")
 CHUNK_BYTES = 4 << 20

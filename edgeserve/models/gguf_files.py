@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgeserve.errors import UserError
-from edgeserve.models.gguf_header import Header, joined, read_header
-from edgeserve.models.variants import shard_names
+from edgeserve.gguf_header import Header, joined, read_header
+from edgeserve.shards import shard_names
 
 # The key under general.sampling: the field of Sampling, its type, and the lowest and highest values that make sense.
 SAMPLING_KEYS = {

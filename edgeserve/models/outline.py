@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from edgeserve.errors import UserError
+from edgeserve.gguf_header import CutShort, Header, joined, parse_header
 from edgeserve.models import catalog, checkpoints, fetch, hub, library, specs, store, variants
 from edgeserve.models.convert import estimate
 from edgeserve.models.convert.checkpoint import read_json
 from edgeserve.models.gguf_files import check_whole
-from edgeserve.models.gguf_header import CutShort, Header, joined, parse_header
 from edgeserve.models.specs import LocalPath, Repository
 
 # Later shards have short headers. A first one, with the vocabulary, has up to about 20 MB.

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from edgeserve.errors import UserError
+from edgeserve.shards import SHARD, shard_names
 
 DEFAULT_QUANT = "Q4_K_M"
 # What a repository gives when no quantisation is named: about four bits first, and types that our kernels handle.
 PREFERRED = (DEFAULT_QUANT, "Q4_K_XL", "Q4_K_S", "Q4_K", "MXFP4", "MXFP4_MOE", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
 
-SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_(?:\d|NL|X{0,2}[A-Z]))*|(?:BF|FP?)(?:16|32)|F8_E4M3|(?:MX|NV)FP4(?:_MOE)?)"
     r"(?![A-Z0-9])"
@@ -33,14 +33,6 @@ class Variant:
     def quant(self) -> str | None:
         found = QUANT.findall(self.file.upper())
         return found[-1] if found else None
-
-
-def shard_names(name: str) -> list[str]:
-    """The names of all shards, given that of any."""
-    match = SHARD.search(name)
-    if not match or not 1 <= int(match[1]) <= int(match[2]):
-        return [name]
-    return [SHARD.sub(f"-{number:05}-of-{match[2]}", name) for number in range(1, int(match[2]) + 1)]
 
 
 def model_name(file_name: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from edgeserve.errors import UserError
-from edgeserve.pool.address import Address
+from edgeserve.net.address import Address
 from edgeserve.pool.records import Peer, own_versions, plain_name
 
 # The API imports this before the pool starts, and should not wait for its libraries.

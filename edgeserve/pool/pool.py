@@ -11,8 +11,8 @@ from typing import Any
 import httpx
 from fastapi import APIRouter, HTTPException, Request
 
+from edgeserve.net.address import DEFAULT_PORT, Address
 from edgeserve.placement.nodes import Link
-from edgeserve.pool.address import DEFAULT_PORT, Address
 from edgeserve.pool.net import https, news
 from edgeserve.pool.net.circle import Circle
 from edgeserve.pool.net.dial import ask_for, connect

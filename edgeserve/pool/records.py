@@ -9,9 +9,9 @@ from typing import Annotated, Any, Generic, TypeVar
 from pydantic import AfterValidator, StringConstraints, TypeAdapter, ValidationError
 
 from edgeserve.install.installed import built_backends
+from edgeserve.net.address import MAX_NAME_CHARACTERS
+from edgeserve.net.address import Address as Address
 from edgeserve.placement.nodes import Link
-from edgeserve.pool.address import MAX_NAME_CHARACTERS
-from edgeserve.pool.address import Address as Address
 
 MAX_SENTENCE_CHARACTERS = 500
 Value = TypeVar("Value")

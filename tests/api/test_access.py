@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from edgeserve.daemon.directory import NO_MODEL
-from edgeserve.daemon.log import start_logging
+from edgeserve.up.log import start_logging
 from tests.api.daemons import PATIENCE_SECONDS, Home
 
 KEY, PAGE = "a-key-of-my-own", "http://localhost:3000"

@@ -4,10 +4,10 @@ import pty
 import pytest
 from typer.testing import CliRunner
 
-from edgeserve.cli import client
 from edgeserve.cli.main import app
 from edgeserve.cli.terminal import printable
-from edgeserve.daemon.claim import Running
+from edgeserve.daemon.access import client
+from edgeserve.daemon.access.claim import Running
 from tests.api.daemons import PATIENCE_SECONDS, serving
 from tests.support.scripted import scripted
 

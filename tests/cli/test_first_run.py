@@ -128,7 +128,7 @@ def test_bash_completes_after_the_colon_of_a_name(hub, edgeserve_home):
     assert subprocess.check_output(["bash", "-c", "\n".join([SCRIPTS["bash"], program, tab])]) == b"Q4_K_M\n"
 
 
-@pytest.mark.parametrize("during", ["typer", "edgeserve.daemon.claim"])
+@pytest.mark.parametrize("during", ["typer", "edgeserve.daemon.access.claim"])
 def test_ctrl_c_during_an_import_prints_nothing(during):
     script = f"""
 import signal, sys

@@ -7,7 +7,7 @@ import sys
 from itertools import pairwise
 
 from edgeserve import logs
-from edgeserve.daemon.log import start_logging
+from edgeserve.up.log import start_logging
 from tests.api.daemons import eventually
 
 

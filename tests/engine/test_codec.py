@@ -14,9 +14,9 @@ from edgeserve.kv import vault
 from edgeserve.kv.codec import packing
 from edgeserve.kv.codec.tensors import tensors_in
 from edgeserve.kv.pages import Page
+from edgeserve.kv.peers import client
 from edgeserve.kv.shelf import Shelf
 from edgeserve.models.verify import lossy
-from edgeserve.pool.pages import client
 from tests.engine.cores import distance, opened
 from tests.pool.pages.lenders import lending
 from tests.support.tiny_models import build

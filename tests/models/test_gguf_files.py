@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgeserve.errors import UserError
+from edgeserve.gguf_header import read_header
 from edgeserve.models.gguf_files import check_whole
-from edgeserve.models.gguf_header import read_header
 from tests.models.samples import write_gguf
 
 

@@ -7,10 +7,10 @@ import pytest
 
 from edgeserve.engine.llama import QUANTISATIONS, quantise
 from edgeserve.errors import UserError
+from edgeserve.gguf_header import read_header
 from edgeserve.models import store
 from edgeserve.models.convert import estimate
 from edgeserve.models.gguf_files import check_whole
-from edgeserve.models.gguf_header import read_header
 from edgeserve.models.library import obtain
 from edgeserve.models.outline import outline
 from edgeserve.placement.shape.reading import shape_of

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from edgeserve.engine import llama
 from edgeserve.engine.records import EngineOptions
 from edgeserve.errors import UserError
-from edgeserve.models.gguf_header import Tensor, read_header
+from edgeserve.gguf_header import Tensor, read_header
 from edgeserve.placement.costs import footprint
 from edgeserve.placement.planner import make_plan
 from edgeserve.placement.records import Wishes

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from edgeserve.errors import UserError
-from edgeserve.pool.address import Address
+from edgeserve.net.address import Address
 from edgeserve.settings import load_settings
 from tests.api.daemons import Home, eventually
 from tests.support.pools import on_loopback

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 import httpx
 
-from edgeserve.daemon.token import TOKEN
+from edgeserve.daemon.access.token import TOKEN
 from edgeserve.home import home
 from edgeserve.pool.net.wire import cut
 from tests.api.daemons import Daemon, Home, eventually

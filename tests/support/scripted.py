@@ -21,14 +21,14 @@ from anyio.from_thread import start_blocking_portal
 
 from edgeserve.chat.renderer import Renderer
 from edgeserve.chat.service import Chat
-from edgeserve.daemon import life
-from edgeserve.daemon.doors import Door
+from edgeserve.daemon.access.doors import Door
+from edgeserve.daemon.access.token import issue_token, read_token
 from edgeserve.daemon.front import Front
 from edgeserve.daemon.host import Host
-from edgeserve.daemon.token import issue_token, read_token
 from edgeserve.models.library import LocalModel
 from edgeserve.placement.records import Wishes
 from edgeserve.settings import load_settings
+from edgeserve.up import life
 from tests.api.daemons import Daemon
 from tests.support.scripted_engine import HARMONY, HERMES, QWEN_XML, THINKING, ScriptedEngine
 

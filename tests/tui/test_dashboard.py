@@ -16,7 +16,7 @@ import pytest
 from textual.events import Paste
 
 from edgeserve.cli.top import locate
-from edgeserve.daemon.token import TOKEN
+from edgeserve.daemon.access.token import TOKEN
 from edgeserve.models.progress import shared_step
 from tests.api.daemons import Home, eventually, user
 from tests.support.pools import on_loopback, until

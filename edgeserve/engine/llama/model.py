@@ -17,8 +17,8 @@ from edgeserve.engine.llama.gpus import Gpus
 from edgeserve.engine.llama.split import Split
 from edgeserve.engine.records import ModelFacts, Prompt, Remote
 from edgeserve.errors import UserError
-from edgeserve.models.gguf_header import read_header
-from edgeserve.models.variants import shard_names
+from edgeserve.gguf_header import read_header
+from edgeserve.shards import shard_names
 from experts.ggml import abi
 from experts.ggml.device import DEVICE
 from experts.ggml.weights import extents_in, mapped_tensors

@@ -7,9 +7,9 @@ from typing import Any
 
 import gguf
 
+from edgeserve.gguf_header import Header, Tensor
 from edgeserve.models.convert.config import parse_config, write_config
 from edgeserve.models.convert.weights import planned_shapes
-from edgeserve.models.gguf_header import Header, Tensor
 
 # The mean bits of a weight in each of llama.cpp's mixes, measured on a model of 24 layers.
 BITS = {

@@ -9,12 +9,12 @@ from gguf import LlamaFileType
 
 from edgeserve.engine import isolated
 from edgeserve.engine.threads import default_threads
+from edgeserve.gguf_header import read_header
 from edgeserve.models import store
-from edgeserve.models.gguf_header import read_header
-from edgeserve.models.variants import shard_names
 from edgeserve.placement.memory.gpus import Sighting
 from edgeserve.placement.profile import disk, figures, gpus, shelf
 from edgeserve.placement.profile.ledger import Figures
+from edgeserve.shards import shard_names
 from experts.kernels.jobs import FLOAT_TYPES, QUANTISED_TYPES
 
 # The weights that are timed: more than a processor's caches hold, where memory allows.

@@ -1,7 +1,7 @@
 """The numbers in a GGUF header that describe the model."""
 
 from edgeserve.errors import UserError
-from edgeserve.models.gguf_header import Header, Value
+from edgeserve.gguf_header import Header, Value
 
 MAX_LAYERS = 4096
 

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from edgeserve.gguf_header import Header, Tensor
 from edgeserve.models import store
 from edgeserve.models.gguf_files import check_whole
-from edgeserve.models.gguf_header import Header, Tensor
 from edgeserve.placement.shape.context import attention_of, state_bytes_of, summed
 from edgeserve.placement.shape.keys import Keys
 from edgeserve.placement.shape.records import Layer, Shape

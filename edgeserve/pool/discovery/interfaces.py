@@ -9,7 +9,7 @@ from ipaddress import IPv4Interface, IPv6Interface, ip_address, ip_interface
 
 import psutil
 
-from edgeserve.pool.address import Address
+from edgeserve.net.address import Address
 
 IpInNetwork = IPv4Interface | IPv6Interface
 

@@ -9,8 +9,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from edgeserve.daemon.doors import is_loopback
 from edgeserve.errors import UserError
+from edgeserve.net.address import is_loopback
 from edgeserve.pool.records import Address, Name, NodeId, Sighting, Versions
 from edgeserve.pool.trust import files
 

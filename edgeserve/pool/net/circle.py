@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from edgeserve.home import unwritable
-from edgeserve.pool.address import Address
+from edgeserve.net.address import Address
 from edgeserve.pool.net import news
 from edgeserve.pool.net.book import Book, shareable
 from edgeserve.pool.net.connections import Connections

@@ -9,8 +9,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
+from edgeserve.net.mutual_tls import certificate_of
 from edgeserve.pool.net.threads import in_thread
-from edgeserve.pool.net.tls import certificate_of
 from edgeserve.pool.net.wire import read_record, send_record
 from edgeserve.pool.records import Address, Unreachable
 from edgeserve.pool.trust.identity import id_of

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
-from edgeserve.api.connections import quiet_config
+from edgeserve.net.uvicorn_config import quiet_config
 from edgeserve.pool.net.dial import SECONDS_TO_CONNECT
 from edgeserve.pool.net.relay import relay
 from edgeserve.pool.net.wire import cut

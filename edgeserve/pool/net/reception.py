@@ -5,11 +5,11 @@ import ssl
 from collections.abc import Callable
 from functools import partial
 
+from edgeserve.net.mutual_tls import HTTP, certificate_of
 from edgeserve.pool.net import https, news
 from edgeserve.pool.net.connections import Connections
 from edgeserve.pool.net.dial import Opened, Opening
 from edgeserve.pool.net.threads import post
-from edgeserve.pool.net.tls import HTTP, certificate_of
 from edgeserve.pool.net.wire import read_record, send_record
 from edgeserve.pool.records import Address
 from edgeserve.pool.trust.identity import id_of

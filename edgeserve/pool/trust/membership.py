@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from edgeserve.errors import UserError
-from edgeserve.pool.net.tls import client_context, server_context
+from edgeserve.net.mutual_tls import client_context, server_context
 from edgeserve.pool.trust import files
 from edgeserve.pool.trust.codes import Code
 from edgeserve.pool.trust.identity import Identity, has_issued, id_of, new_identity

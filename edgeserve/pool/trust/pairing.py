@@ -8,12 +8,12 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, StringConstraints
 
 from edgeserve.errors import UserError
-from edgeserve.pool.address import Address
+from edgeserve.net.address import Address
+from edgeserve.net.mutual_tls import certificate_of, client_context
 from edgeserve.pool.net.dial import Refused, ask_for, first_to_answer
 from edgeserve.pool.net.news import MAX_BYTES
 from edgeserve.pool.net.reception import JOIN
 from edgeserve.pool.net.threads import in_thread
-from edgeserve.pool.net.tls import certificate_of, client_context
 from edgeserve.pool.net.watch import Surroundings
 from edgeserve.pool.net.wire import read_record, send_record, within
 from edgeserve.pool.records import Name, Unreachable

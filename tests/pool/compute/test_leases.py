@@ -12,6 +12,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from edgeserve.daemon.team.setbacks import Setbacks
+from edgeserve.daemon.team.split import SplitEngine
 from edgeserve.engine import vitals
 from edgeserve.engine.messages import Generate
 from edgeserve.engine.process import Interrupted
@@ -26,8 +28,6 @@ from edgeserve.pool.compute.lender import lending
 from edgeserve.pool.compute.terms import STREAM, Attach
 from edgeserve.pool.net.wire import send_record
 from edgeserve.pool.records import own_versions
-from edgeserve.pool.serving.setbacks import Setbacks
-from edgeserve.pool.serving.split import SplitEngine
 from tests.api.daemons import Home
 from tests.support.leases import Budget
 from tests.support.pools import paired, until

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from zeroconf import ServiceInfo
 
-from edgeserve.pool.address import Address
+from edgeserve.net.address import Address
 from edgeserve.pool.discovery import course as courses
 from edgeserve.pool.discovery.announcements import SERVICE, About, announcement, sightings
 from edgeserve.pool.discovery.course import Course, after_renewal, follow

@@ -7,11 +7,11 @@ from contextlib import ExitStack, suppress
 import pytest
 from fastapi import APIRouter
 
+from edgeserve.net.mutual_tls import HTTP, client_context
 from edgeserve.pool import commands
 from edgeserve.pool.net import port
 from edgeserve.pool.net.dial import Opening
 from edgeserve.pool.net.threads import in_thread
-from edgeserve.pool.net.tls import HTTP, client_context
 from edgeserve.pool.trust.identity import new_identity
 from tests.support.pools import paired
 

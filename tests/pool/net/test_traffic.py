@@ -10,9 +10,9 @@ from fastapi import APIRouter, Request
 from starlette.responses import Response, StreamingResponse
 
 from edgeserve.errors import UserError
+from edgeserve.net.address import Address
 from edgeserve.placement.nodes import Link
 from edgeserve.pool import commands
-from edgeserve.pool.address import Address
 from edgeserve.pool.net import news
 from edgeserve.pool.net.dial import first_to_answer
 from edgeserve.pool.net.relay import relay

@@ -5,12 +5,12 @@ import threading
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import replace
 
+from edgeserve.daemon.team.pages import sources
 from edgeserve.engine.messages import FindPages, Generate
 from edgeserve.engine.records import Sampling
 from edgeserve.kv.vault import Vault
 from edgeserve.placement.nodes import Link
-from edgeserve.pool.pages.holder import Copy, Holder
-from edgeserve.pool.pages.tier import sources
+from edgeserve.pool.pages import Copy, Holder
 from tests.support.pools import paired
 
 DIGEST = "5" * 64

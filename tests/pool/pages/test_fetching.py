@@ -15,10 +15,10 @@ from edgeserve.engine.llama import sequences
 from edgeserve.engine.records import PromptCost
 from edgeserve.kv import vault
 from edgeserve.kv.pages import NAME_BYTES
+from edgeserve.kv.peers import client
+from edgeserve.kv.peers.protocol import FETCH, FIND, Credentials
 from edgeserve.kv.routes import Layout
 from edgeserve.kv.state import has_cells_of
-from edgeserve.pool.pages import client
-from edgeserve.pool.pages.protocol import FETCH, FIND, Credentials
 from edgeserve.pool.trust.identity import new_identity
 from tests.engine.cores import distance, opened
 from tests.pool.pages.lenders import lending

@@ -13,6 +13,10 @@ from edgeserve.daemon.account import Account
 from edgeserve.daemon.bound import change_bound
 from edgeserve.daemon.front import Front
 from edgeserve.daemon.loans import lend
+from edgeserve.daemon.team.forward import Served
+from edgeserve.daemon.team.service import serving
+from edgeserve.daemon.team.setbacks import Setbacks
+from edgeserve.daemon.team.terms import Order, Text
 from edgeserve.engine.calls import EngineFailure
 from edgeserve.engine.messages import Generate
 from edgeserve.engine.process import Interrupted
@@ -21,10 +25,6 @@ from edgeserve.errors import UserError
 from edgeserve.models import library
 from edgeserve.placement.records import Wishes
 from edgeserve.pool.models.sharing import sharing
-from edgeserve.pool.serving.forward import Served
-from edgeserve.pool.serving.service import serving
-from edgeserve.pool.serving.setbacks import Setbacks
-from edgeserve.pool.serving.terms import Order, Text
 from tests.api.daemons import PATIENCE_SECONDS
 from tests.support.pools import paired, until
 from tests.support.tiny_models import build

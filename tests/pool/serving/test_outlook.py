@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import pytest
 
+from edgeserve.daemon.team import outlook
+from edgeserve.daemon.team.offers import OFFER, Loaded, Offer, steady
+from edgeserve.daemon.team.outlook import Asker
+from edgeserve.daemon.team.setbacks import LEAST_SECONDS, MOST_SECONDS, Setbacks
+from edgeserve.net.address import Address
 from edgeserve.placement.nodes import Link
-from edgeserve.pool.address import Address
 from edgeserve.pool.records import Peer, own_versions
-from edgeserve.pool.serving import outlook
-from edgeserve.pool.serving.offers import OFFER, Loaded, Offer, steady
-from edgeserve.pool.serving.outlook import Asker
-from edgeserve.pool.serving.setbacks import LEAST_SECONDS, MOST_SECONDS, Setbacks
 from tests.placement.samples import node
 
 LOW, HIGH, THIRD = "1" * 30, "2" * 30, "3" * 30

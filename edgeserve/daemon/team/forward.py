@@ -8,6 +8,8 @@ from typing import Any
 import httpx
 
 from edgeserve.chat.records import Refusal
+from edgeserve.daemon.team.setbacks import Setbacks
+from edgeserve.daemon.team.terms import MAX_BYTES, Line, Order, Text, Trouble, are_tokens
 from edgeserve.engine.calls import EngineFailure
 from edgeserve.engine.messages import Cancel, Cleared, ClearPages, Command, Generate, Reply, Report, Tokenise
 from edgeserve.engine.process import Interrupted
@@ -16,8 +18,6 @@ from edgeserve.placement.shape.records import Shape
 from edgeserve.pool.compute.borrower import OUT_OF_TOUCH
 from edgeserve.pool.pool import Pool
 from edgeserve.pool.records import Peer, plain_sentence
-from edgeserve.pool.serving.setbacks import Setbacks
-from edgeserve.pool.serving.terms import MAX_BYTES, Line, Order, Text, Trouble, are_tokens
 
 MAX_LAYERS = 1024
 Replies = Sequence[tuple[int, Reply | Exception]]

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Self
 
+from edgeserve.daemon.team.setbacks import Setbacks
 from edgeserve.engine.messages import Command, Reply
 from edgeserve.engine.process import HUNG, EngineProcess
 from edgeserve.engine.records import EngineOptions, Remote
@@ -14,7 +15,6 @@ from edgeserve.placement.records import Share
 from edgeserve.pool.compute.borrower import Lease, lease
 from edgeserve.pool.pool import Pool
 from edgeserve.pool.records import Peer
-from edgeserve.pool.serving.setbacks import Setbacks
 
 
 class SplitEngine:

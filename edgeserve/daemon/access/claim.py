@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
-from edgeserve.daemon.doors import Door, is_loopback, open_doors
-from edgeserve.daemon.token import GIVEN_KEY, MADE_KEY, TOKEN, issue_token, made_key, read_secret
+from edgeserve.daemon.access.doors import Door, open_doors
+from edgeserve.daemon.access.token import GIVEN_KEY, MADE_KEY, TOKEN, issue_token, made_key, read_secret
 from edgeserve.errors import UserError
 from edgeserve.home import home, unwritable, write_secret
+from edgeserve.net.address import is_loopback
 
 # Commands that only look for the daemon should not wait for pydantic.
 if TYPE_CHECKING:

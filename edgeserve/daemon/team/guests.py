@@ -14,6 +14,7 @@ from starlette.types import Send
 
 from edgeserve.chat.records import Refusal
 from edgeserve.daemon.front import Front
+from edgeserve.daemon.team.terms import MAX_BYTES, Line, Order, Text, Trouble, are_tokens
 from edgeserve.daemon.tenant import ChatTenant, Tenant
 from edgeserve.engine.calls import EngineFailure, EngineGone
 from edgeserve.engine.messages import Activity
@@ -24,7 +25,6 @@ from edgeserve.models.library import LocalModel
 from edgeserve.placement.shape.reading import read_shape
 from edgeserve.pool.models.sharing import PoolModels
 from edgeserve.pool.pool import body_of
-from edgeserve.pool.serving.terms import MAX_BYTES, Line, Order, Text, Trouble, are_tokens
 from experts.store.files import ModelFiles
 
 Digest = Annotated[str, Path(pattern=r"^[0-9a-f]{16,128}$")]

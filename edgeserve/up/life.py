@@ -2,36 +2,41 @@
 
 import asyncio
 import gc
+import importlib
 import logging
 import signal
 import sys
 from asyncio.subprocess import DEVNULL
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from edgeserve import progress
-from edgeserve.daemon.claim import key_file
-from edgeserve.daemon.default_model import remember
+from edgeserve.daemon.access.claim import key_file
+from edgeserve.daemon.access.doors import Door
+from edgeserve.daemon.access.token import read_token
 from edgeserve.daemon.directory import NO_MODEL
-from edgeserve.daemon.doors import Door, is_loopback
 from edgeserve.daemon.front import Front
 from edgeserve.daemon.host import Host
-from edgeserve.daemon.log import date_messages, keep_logs_short, start_logging
 from edgeserve.daemon.processes import end_process, kill_children
-from edgeserve.daemon.signals import on_stop_signals
 from edgeserve.daemon.steward import look_after
 from edgeserve.daemon.tenant import ChatTenant
-from edgeserve.daemon.token import read_token
 from edgeserve.engine.child import COMMAND
 from edgeserve.errors import UserError
 from edgeserve.home import home
 from edgeserve.install.installed import build_problems
 from edgeserve.models import library, specs
+from edgeserve.net.address import is_loopback
 from edgeserve.placement.records import Plan
 from edgeserve.settings import Settings
+from edgeserve.up.default_model import remember
+from edgeserve.up.log import date_messages, keep_logs_short, start_logging
+from edgeserve.up.signals import on_stop_signals
 
 if TYPE_CHECKING:
     from edgeserve.api.server import HttpServer
+    from edgeserve.pool.pool import Pool
 
 SECONDS_TO_END_FETCH = 3
 SECONDS_TO_PLAN = 0.15
@@ -65,7 +70,8 @@ async def _live(settings: Settings, doors: Sequence[Door], describe_ready: Descr
     host.spawn(keep_logs_short(host))
     front = Front(host, expecting=bool(settings.model or settings.embedding_model))
     host.spawn(front.gpus.run())
-    front.pooling.begin(front, settings)
+    if settings.interfaces != ("none",):
+        front.pooling.begin(partial(_run_pool, front, settings))
     loading = asyncio.create_task(_load(front, settings))
     opening = asyncio.create_task(_open(front, settings, doors))
     stopping = asyncio.create_task(stop.wait())
@@ -92,6 +98,13 @@ async def _live(settings: Settings, doors: Sequence[Door], describe_ready: Descr
         await (await opening).stop()
         await front.pooling.close()
         await _end_measurements()
+
+
+@asynccontextmanager
+async def _run_pool(front: Front, settings: Settings) -> AsyncIterator["Pool"]:
+    features = await asyncio.to_thread(importlib.import_module, "edgeserve.daemon.team.features")
+    async with features.run_pool(front, settings) as pool:
+        yield pool
 
 
 async def _end_measurements() -> None:

@@ -28,3 +28,10 @@ def read_address(text: str) -> Address:
             if 0 < (port := int(match[3] or DEFAULT_PORT)) < 2**16:
                 return Address(host, port)
     raise ValueError(f"give a machine's name or address, such as 192.168.1.20 or desk.local:{DEFAULT_PORT}")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
 
-from edgeserve.daemon.token import AUTHORITY
+from edgeserve.daemon.access.token import AUTHORITY
 from edgeserve.errors import UserError
 from edgeserve.home import home, write_secret
 from edgeserve.settings import Settings

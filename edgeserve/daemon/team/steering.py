@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from edgeserve.daemon.host import Host
 from edgeserve.daemon.planning import Survey, takes_long
+from edgeserve.daemon.team.offers import steady
+from edgeserve.daemon.team.team import PoolTeam
 from edgeserve.daemon.tenant import ChatTenant
 from edgeserve.engine.calls import EngineFailure
 from edgeserve.engine.process import Interrupted
 from edgeserve.errors import UserError
 from edgeserve.placement.records import Plan
 from edgeserve.placement.replan import Patience, should_replan
-from edgeserve.pool.serving.offers import steady
-from edgeserve.pool.serving.team import PoolTeam
 
 # Nothing tells when memory is freed, or when a peer's setback is over.
 SECONDS_BETWEEN_LOOKS = 2.0

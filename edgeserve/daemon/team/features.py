@@ -7,14 +7,14 @@ from functools import partial
 
 from edgeserve.daemon.front import Front
 from edgeserve.daemon.loans import lend
+from edgeserve.daemon.team.pages import sharing_pages
+from edgeserve.daemon.team.service import serving
 from edgeserve.home import home
 from edgeserve.pool.compute.lender import lending
 from edgeserve.pool.discovery.service import discovering
 from edgeserve.pool.links.service import measuring
 from edgeserve.pool.models.sharing import sharing
-from edgeserve.pool.pages.tier import sharing_pages
 from edgeserve.pool.pool import Pool
-from edgeserve.pool.serving.service import serving
 from edgeserve.settings import Settings
 
 

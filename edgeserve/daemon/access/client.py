@@ -8,8 +8,8 @@ from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.error import HTTPError
 
-from edgeserve.daemon.claim import Running, find_daemon
-from edgeserve.daemon.token import read_token
+from edgeserve.daemon.access.claim import Running, find_daemon
+from edgeserve.daemon.access.token import read_token
 from edgeserve.errors import UserError
 
 SECONDS_FOR_GET = 30

@@ -8,12 +8,12 @@ from functools import partial
 
 from edgeserve.daemon.host import Host
 from edgeserve.engine.messages import KeepSources
+from edgeserve.kv.peers.protocol import Credentials, Source, Sources
 from edgeserve.kv.vault import Vault
 from edgeserve.models.digests import shards_of
 from edgeserve.models.library import LocalModel
 from edgeserve.pool.models.sharing import PoolModels
-from edgeserve.pool.pages.holder import Copy, Holder
-from edgeserve.pool.pages.protocol import Credentials, Source, Sources
+from edgeserve.pool.pages import Copy, Holder
 from edgeserve.pool.pool import Pool
 from edgeserve.pool.records import Peer
 from experts.store.files import ModelFiles, StoreFault

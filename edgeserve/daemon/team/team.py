@@ -11,6 +11,13 @@ from typing import Any
 from edgeserve.daemon.bound import AMPLE_CONTEXT_TOKENS
 from edgeserve.daemon.front import Front
 from edgeserve.daemon.planning import Survey
+from edgeserve.daemon.team import outlook
+from edgeserve.daemon.team.forward import Forwarder, Served
+from edgeserve.daemon.team.guests import Guests
+from edgeserve.daemon.team.offers import OFFER, Offer, is_in_use
+from edgeserve.daemon.team.outlook import Asker
+from edgeserve.daemon.team.setbacks import Setbacks
+from edgeserve.daemon.team.split import SplitEngine
 from edgeserve.daemon.tenant import ChatTenant
 from edgeserve.engine.process import Interrupted, Runner
 from edgeserve.errors import UserError
@@ -24,13 +31,6 @@ from edgeserve.pool.compute.borrower import OUT_OF_TOUCH
 from edgeserve.pool.models.sharing import PoolModels
 from edgeserve.pool.pool import Pool
 from edgeserve.pool.records import Peer, own_versions
-from edgeserve.pool.serving import outlook
-from edgeserve.pool.serving.forward import Forwarder, Served
-from edgeserve.pool.serving.guests import Guests
-from edgeserve.pool.serving.offers import OFFER, Offer, is_in_use
-from edgeserve.pool.serving.outlook import Asker
-from edgeserve.pool.serving.setbacks import Setbacks
-from edgeserve.pool.serving.split import SplitEngine
 from experts.store.files import ModelFiles, StoreFault
 
 # For members to be found after a start, and for those that are found to measure themselves and their links.

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from edgeserve.daemon.team.offers import Loaded, Offer
 from edgeserve.engine.records import KvType
 from edgeserve.placement.nodes import Node
 from edgeserve.pool.records import Peer
-from edgeserve.pool.serving.offers import Loaded, Offer
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import errno
 import http.client
-import ipaddress
 import json
 import os
 import socket
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from edgeserve.errors import UserError
+from edgeserve.net.address import is_loopback
 
 if TYPE_CHECKING:
     from edgeserve.settings import Settings
@@ -29,19 +29,12 @@ class Door:
         return f"{'https' if self.tls else 'http'}://{place}:{self.listener.getsockname()[1]}"
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
 def open_doors(settings: "Settings", held: ExitStack) -> tuple[list[Door], str]:
     """The one that was asked for comes first. With them, a URL of plain HTTP on loopback, for our own commands."""
     host, tls = settings.host, None
     if settings.uses_tls:
         # Only here, since the library takes a while to import.
-        from edgeserve.daemon.tls import server_context
+        from edgeserve.daemon.access.tls import server_context
 
         tls = server_context(settings)
     asked = Door(held.enter_context(_listen(host, settings.port)), tls)

@@ -15,11 +15,11 @@ from edgeserve.engine.calls import EngineFailure
 from edgeserve.engine.messages import EndLoan, FindPages, Piece, ReadPage
 from edgeserve.engine.supervisor import Engine
 from edgeserve.kv.pages import NAME_BYTES, hint_of, model_key, stored_name
+from edgeserve.kv.peers.protocol import CODEBOOK, FETCH, FIND, MOST_PAGES, SIZE
 from edgeserve.kv.shelf import Shelf
 from edgeserve.kv.vault import Damaged, Vault, room_for_pieces
 from edgeserve.pool.net.https import Parts, in_bulk
 from edgeserve.pool.net.threads import post
-from edgeserve.pool.pages.protocol import CODEBOOK, FETCH, FIND, MOST_PAGES, SIZE
 from edgeserve.pool.pool import body_of
 from experts.store.files import ModelFiles
 

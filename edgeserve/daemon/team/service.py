@@ -7,13 +7,13 @@ from contextlib import asynccontextmanager
 
 from edgeserve.daemon.front import Front
 from edgeserve.daemon.host import Host
+from edgeserve.daemon.team.offers import OFFER, offer_of
+from edgeserve.daemon.team.steering import SECONDS_AFTER_FAILURE, SECONDS_BETWEEN_LOOKS, Steering
+from edgeserve.daemon.team.team import PoolTeam
 from edgeserve.daemon.tenant import ChatTenant
 from edgeserve.errors import UserError
 from edgeserve.pool.models.sharing import PoolModels
 from edgeserve.pool.pool import Pool
-from edgeserve.pool.serving.offers import OFFER, offer_of
-from edgeserve.pool.serving.steering import SECONDS_AFTER_FAILURE, SECONDS_BETWEEN_LOOKS, Steering
-from edgeserve.pool.serving.team import PoolTeam
 
 # The end of every request is a change.
 SECONDS_BETWEEN_OFFERS = 0.2

@@ -19,9 +19,9 @@ import numpy as np
 
 from edgeserve.kv.coder import Coder
 from edgeserve.kv.pages import NAME_BYTES, hint_of
+from edgeserve.kv.peers.protocol import CODEBOOK, FETCH, FIND, SIZE, Credentials, Source, Sources
 from edgeserve.kv.vault import Bytes
-from edgeserve.pool.net.tls import HTTP, client_context
-from edgeserve.pool.pages.protocol import CODEBOOK, FETCH, FIND, SIZE, Credentials, Source, Sources
+from edgeserve.net.mutual_tls import HTTP, client_context
 from experts.pages import untouched
 
 SECONDS_OF_SILENCE = 2.0

@@ -1,0 +1,1 @@
+"""How the daemon is found and reached: its home, sockets, certificate and secrets, and the commands' client."""

@@ -1,0 +1,1 @@
+"""Pages that other nodes hold. `pool/pages.py` is the other end."""

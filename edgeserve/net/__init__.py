@@ -1,0 +1,1 @@
+"""What the API, the pool and the engine share of networking."""
