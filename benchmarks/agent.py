@@ -9,8 +9,8 @@ from pathlib import Path
 from benchmarks import page_eviction, servers, watch, workload
 from benchmarks.wide import forget, granite
 from edgeserve.chat.records import Message
-from edgeserve.cli import bench_measure
-from edgeserve.cli.bench_text import prompt
+from edgeserve.cli.bench import measure as bench_measure
+from edgeserve.cli.bench.text import prompt
 from edgeserve.daemon.access.client import stream_chat
 from edgeserve.engine.records import PromptCost
 from edgeserve.engine.threads import default_threads

@@ -25,7 +25,7 @@ import httpx
 from benchmarks import clients_script as script
 from benchmarks import servers
 from benchmarks.wide import granite
-from edgeserve.cli.launch_clients import CLIENTS, Target
+from edgeserve.cli.launch.clients import CLIENTS, Target
 from edgeserve.daemon.access.client import get_json
 from edgeserve.home import home
 from installers.bootstrap import engine_source

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks import agent, limits, placement, planner, servers
 from benchmarks.wide import granite
-from edgeserve.cli.bench_measure import Plan, measure
+from edgeserve.cli.bench.measure import Plan, measure
 from edgeserve.engine.threads import default_threads
 from edgeserve.home import home
 from tests.support import tiny_models

@@ -13,7 +13,7 @@ import httpx
 
 from benchmarks.baseline import llama_server
 from benchmarks.servers import EDGESERVE, running
-from edgeserve.cli.bench_text import prompt
+from edgeserve.cli.bench.text import prompt
 from edgeserve.engine.threads import default_threads
 
 # Clients, requests of each, inputs in a request, words in an input.

@@ -17,7 +17,7 @@ from typing import Any
 import httpx
 
 from benchmarks import servers, watch
-from edgeserve.cli.bench_text import prompt
+from edgeserve.cli.bench.text import prompt
 
 TOKENS, TURNS, RESULT_WORDS = 100_000, 15, 200
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}

@@ -11,8 +11,8 @@ import psutil
 
 from benchmarks import ballast, predictions, servers, watch
 from benchmarks.wide import forget, granite, memory_for
-from edgeserve.cli import bench_measure
-from edgeserve.cli.bench_text import prompt
+from edgeserve.cli.bench import measure as bench_measure
+from edgeserve.cli.bench.text import prompt
 from edgeserve.daemon.access.client import stream_chat
 from edgeserve.engine.threads import default_threads
 from edgeserve.placement.memory.machine import SystemMemory, system_memory

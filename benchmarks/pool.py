@@ -18,7 +18,7 @@ from pathlib import Path
 from benchmarks import pool_faults
 from benchmarks.compare import print_row
 from benchmarks.wide import granite, memory_for
-from edgeserve.cli.bench_measure import Plan, measure
+from edgeserve.cli.bench.measure import Plan, measure
 from edgeserve.engine.threads import default_threads
 from edgeserve.sizes import describe_bytes
 from tests.api.daemons import Daemon, eventually

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import watch
-from edgeserve.cli.bench_text import prompt
+from edgeserve.cli.bench.text import prompt
 from edgeserve.home import home
 from tests.api.daemons import Daemon, eventually, user
 from tests.support import lan

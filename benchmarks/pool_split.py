@@ -15,7 +15,7 @@ from benchmarks import servers
 from benchmarks.baseline import llama_server
 from benchmarks.compare import print_row
 from benchmarks.wide import granite
-from edgeserve.cli.bench_measure import Plan, measure
+from edgeserve.cli.bench.measure import Plan, measure
 from edgeserve.engine.child import environment
 from edgeserve.engine.threads import default_threads
 from tests.api.daemons import eventually

@@ -14,8 +14,8 @@ from typing import Any
 
 from benchmarks import servers, watch
 from benchmarks.wide import granite, memory_for
-from edgeserve.cli import bench_measure
-from edgeserve.cli.bench_text import prompt
+from edgeserve.cli.bench import measure as bench_measure
+from edgeserve.cli.bench.text import prompt
 from edgeserve.home import home
 
 # With the answer, about the context for which a plan gives its speed.

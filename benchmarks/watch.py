@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks.servers import Server
-from edgeserve.cli.bench_measure import SAMPLING
+from edgeserve.cli.bench.measure import SAMPLING
 from edgeserve.daemon.access.client import get_json, stream_chat
 
 now = time.perf_counter

@@ -7,7 +7,7 @@ from pathlib import Path
 from edgeserve.chat.records import ChatRequest, Message
 from edgeserve.chat.renderer import Renderer
 from edgeserve.chat.service import Chat
-from edgeserve.cli.bench_text import prompt
+from edgeserve.cli.bench.text import prompt
 from edgeserve.engine.records import EngineOptions
 from edgeserve.engine.supervisor import Engine
 

@@ -9,7 +9,7 @@ from benchmarks.gpu import serving
 from benchmarks.gpu.machines import Machine
 from benchmarks.gpu.results import Finding
 from benchmarks.gpu.shapes import Recipe
-from edgeserve.cli import bench_measure
+from edgeserve.cli.bench import measure as bench_measure
 from edgeserve.sizes import describe_bytes
 
 _LOWERED, _SECONDS_TO_SHRINK, _PHRASE_LETTERS = 0.8, 60, 16

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import servers, watch
 from benchmarks.gpu.machines import Gpu, Machine
 from benchmarks.gpu.sweep import Case, Result, Trial
-from edgeserve.cli import bench_measure
+from edgeserve.cli.bench import measure as bench_measure
 from edgeserve.daemon.access.client import get_json
 from edgeserve.engine.threads import default_threads
 

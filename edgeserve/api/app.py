@@ -8,17 +8,20 @@ from typing import Any
 from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response
 
-from edgeserve.api import control, openapi, pool, release, status
+from edgeserve.api import openapi
 from edgeserve.api.anthropic.routes import ANTHROPIC, model_fields
+from edgeserve.api.control import daemon as control
+from edgeserve.api.control import pool, release
 from edgeserve.api.dialect import Caller, Route
-from edgeserve.api.embeddings import EMBEDDINGS
 from edgeserve.api.errors import Failure, error_response
-from edgeserve.api.events import Events, Feed
-from edgeserve.api.guards import Access, middleware
-from edgeserve.api.metrics import Metrics
+from edgeserve.api.gate.guards import Access, middleware
+from edgeserve.api.openai.embeddings import EMBEDDINGS
 from edgeserve.api.openai.routes import OPENAI
 from edgeserve.api.responses.routes import RESPONSES
 from edgeserve.api.responses.store import Store
+from edgeserve.api.status import report as status
+from edgeserve.api.status.events import Events, Feed
+from edgeserve.api.status.metrics import Metrics
 from edgeserve.api.wire import parse
 from edgeserve.chat.records import Refusal
 from edgeserve.daemon.front import Front

@@ -14,9 +14,9 @@ from starlette.responses import Response
 
 from edgeserve.api import limits
 from edgeserve.api.answers import Streamed, Whole, Writer, started
-from edgeserve.api.connections import Connection
 from edgeserve.api.errors import ErrorBody, openai_error
-from edgeserve.api.owner import api_keys, owner_of
+from edgeserve.api.gate.connections import Connection
+from edgeserve.api.gate.owner import api_keys, owner_of
 from edgeserve.api.wire import SomeBody
 from edgeserve.chat.records import ChatRequest, Meter
 from edgeserve.daemon.front import Front

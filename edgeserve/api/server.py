@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from edgeserve.api.app import create_app
-from edgeserve.api.connections import MAX_CONNECTIONS, SECONDS_FOR_CLIENT, Crowd
-from edgeserve.api.guards import Access
+from edgeserve.api.gate.connections import MAX_CONNECTIONS, SECONDS_FOR_CLIENT, Crowd
+from edgeserve.api.gate.guards import Access
 from edgeserve.daemon.access.doors import Door
 from edgeserve.daemon.front import Front
 from edgeserve.net.uvicorn_config import quiet_config

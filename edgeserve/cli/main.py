@@ -6,23 +6,10 @@ import sys
 
 import typer
 
-from edgeserve.cli import (
-    bench,
-    cache,
-    chat,
-    completion,
-    doctor,
-    key,
-    launch,
-    models,
-    plan,
-    pool,
-    serve,
-    service,
-    status,
-    top,
-    verify,
-)
+from edgeserve.cli import cache, chat, completion, doctor, key, models, pool, serve, service, status, top, verify
+from edgeserve.cli.bench.command import bench
+from edgeserve.cli.launch.command import launch
+from edgeserve.cli.plan.command import plan
 from edgeserve.cli.terminal import printable
 from edgeserve.errors import UserError
 from edgeserve.up.signals import interrupt, on_stop_signals
@@ -48,9 +35,9 @@ COMMANDS = (
     models.pull,
     models.models,
     models.rm,
-    plan.plan,
+    plan,
     verify.verify,
-    bench.bench,
+    bench,
     pool.invite,
     pool.join,
     pool.peers,
@@ -62,7 +49,7 @@ COMMANDS = (
 )
 for command in COMMANDS:
     app.command()(command)
-app.command(context_settings={"ignore_unknown_options": True})(launch.launch)
+app.command(context_settings={"ignore_unknown_options": True})(launch)
 
 
 def main() -> None:

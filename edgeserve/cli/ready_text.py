@@ -7,7 +7,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from edgeserve.cli.plan_text import LIMITS
+from edgeserve.cli.plan.text import LIMITS
 from edgeserve.cli.terminal import printable
 from edgeserve.daemon.access.claim import Running
 from edgeserve.home import home

@@ -147,7 +147,7 @@ def up(
 def down() -> None:
     """Stop the server."""
     from edgeserve.daemon.access.claim import find_daemon
-    from edgeserve.daemon.processes import end_process
+    from edgeserve.daemon.hosting.processes import end_process
 
     if running := find_daemon():
         end_process(running.pid)

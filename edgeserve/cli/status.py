@@ -85,7 +85,7 @@ def _memory_lines(memory: dict[str, Any]) -> list[str]:
 
 
 def _describe_gpu(gpu: dict[str, Any]) -> str:
-    from edgeserve.cli.plan_text import describe_gpu_share
+    from edgeserve.cli.plan.text import describe_gpu_share
 
     counts = f"; {gpu['hits']:,} hits, {gpu['uploads']:,} uploads, {gpu['cpu_misses']:,} misses on the CPU"
     return f"{gpu['name']}: {describe_gpu_share(gpu)}{counts if gpu['uploads'] else ''}"

@@ -3,9 +3,9 @@
 from contextlib import suppress
 
 from edgeserve.chat.records import Refusal
-from edgeserve.daemon.host import Host
-from edgeserve.daemon.planning import Survey
-from edgeserve.daemon.tenant import ChatTenant, Tenant
+from edgeserve.daemon.hosting.host import Host
+from edgeserve.daemon.hosting.planning import Survey
+from edgeserve.daemon.hosting.tenant import ChatTenant, Tenant
 from edgeserve.placement.memory.budget import needed_bytes, to_unload
 from edgeserve.placement.memory.machine import server_bytes
 from edgeserve.placement.planner import DoesNotFit

@@ -9,10 +9,10 @@ from edgeserve.chat.records import Refusal
 from edgeserve.chat.service import Chat
 from edgeserve.daemon import directory
 from edgeserve.daemon.gpu_steward import GpuSteward
-from edgeserve.daemon.host import Host
+from edgeserve.daemon.hosting.host import Host
+from edgeserve.daemon.hosting.tenant import ChatTenant, Tenant
 from edgeserve.daemon.pooling import Pooling
 from edgeserve.daemon.requests import Requests
-from edgeserve.daemon.tenant import ChatTenant, Tenant
 from edgeserve.engine.embedder import Embedder
 from edgeserve.errors import UserError
 from edgeserve.models.library import LocalModel

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from edgeserve.chat.records import Refusal
-from edgeserve.daemon.host import Host
-from edgeserve.daemon.planning import Survey
-from edgeserve.daemon.tenant import ChatTenant
+from edgeserve.daemon.hosting.host import Host
+from edgeserve.daemon.hosting.planning import Survey
+from edgeserve.daemon.hosting.tenant import ChatTenant
 from edgeserve.engine.calls import EngineFailure
 from edgeserve.errors import UserError
 from edgeserve.placement.memory.budget import Claim, needed_bytes

@@ -4,8 +4,8 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from edgeserve.daemon.account import Loan as Loan
-from edgeserve.daemon.host import Host
+from edgeserve.daemon.hosting.account import Loan as Loan
+from edgeserve.daemon.hosting.host import Host
 from edgeserve.errors import UserError
 from edgeserve.sizes import describe_bytes
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import TYPE_CHECKING
 
-from edgeserve.daemon.journal import Journal
+from edgeserve.daemon.hosting.journal import Journal
 from edgeserve.errors import UserError
 from edgeserve.home import unwritable
 

@@ -4,8 +4,8 @@ import asyncio
 import time
 
 from edgeserve.daemon.bound import context_could_grow
-from edgeserve.daemon.host import Host
-from edgeserve.daemon.tenant import ChatTenant
+from edgeserve.daemon.hosting.host import Host
+from edgeserve.daemon.hosting.tenant import ChatTenant
 from edgeserve.placement.memory.budget import needed_bytes
 
 # The end of every request wakes the loop, and a look at the memory takes as long as a short embedding.

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from edgeserve.daemon.processes import end_process
+from edgeserve.daemon.hosting.processes import end_process
 from edgeserve.engine.child import COMMAND
 from edgeserve.errors import UserError
 from edgeserve.home import home

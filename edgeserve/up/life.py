@@ -18,10 +18,10 @@ from edgeserve.daemon.access.doors import Door
 from edgeserve.daemon.access.token import read_token
 from edgeserve.daemon.directory import NO_MODEL
 from edgeserve.daemon.front import Front
-from edgeserve.daemon.host import Host
-from edgeserve.daemon.processes import end_process, kill_children
+from edgeserve.daemon.hosting.host import Host
+from edgeserve.daemon.hosting.processes import end_process, kill_children
+from edgeserve.daemon.hosting.tenant import ChatTenant
 from edgeserve.daemon.steward import look_after
-from edgeserve.daemon.tenant import ChatTenant
 from edgeserve.engine.child import COMMAND
 from edgeserve.errors import UserError
 from edgeserve.home import home
@@ -116,7 +116,7 @@ async def _end_measurements() -> None:
 
 async def _open(front: Front, settings: Settings, doors: Sequence[Door]) -> "HttpServer":
     def build() -> "HttpServer":
-        from edgeserve.api.guards import Access
+        from edgeserve.api.gate.guards import Access
         from edgeserve.api.server import HttpServer
 
         key = key_file(settings)

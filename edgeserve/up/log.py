@@ -10,7 +10,7 @@ import traceback
 from typing import TextIO
 
 from edgeserve import progress
-from edgeserve.daemon.host import Host
+from edgeserve.daemon.hosting.host import Host
 from edgeserve.logs import rotate_logs
 
 SECONDS_BETWEEN_ROTATIONS = 2

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from edgeserve.api import connections, intake
+from edgeserve.api.gate import connections, intake
 from tests.api.daemons import PATIENCE_SECONDS, eventually, user
 from tests.support.scripted import scripted
 

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgeserve.api.embeddings import MAX_INPUTS
+from edgeserve.api.openai.embeddings import MAX_INPUTS
 from edgeserve.engine.embed_records import groups
 from tests.api.daemons import Home, eventually, serving
 from tests.models import mock_hub

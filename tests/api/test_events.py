@@ -7,7 +7,7 @@ from contextlib import ExitStack, aclosing
 
 import pytest
 
-from edgeserve.api import events
+from edgeserve.api.status import events
 from tests.api.daemons import eventually, user
 
 BODIES = {

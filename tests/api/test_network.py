@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from edgeserve.api.connections import MAX_CONNECTIONS
+from edgeserve.api.gate.connections import MAX_CONNECTIONS
 from tests.api.daemons import PATIENCE_SECONDS, Home, user
 from tests.support.tiny_models import build
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 from starlette.requests import Request
 
-from edgeserve.api import owner
+from edgeserve.api.gate import owner
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who has connected")

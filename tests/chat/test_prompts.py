@@ -3,7 +3,7 @@
 import asyncio
 
 from edgeserve.chat.records import ChatRequest, Message
-from edgeserve.daemon.host import Host
+from edgeserve.daemon.hosting.host import Host
 from edgeserve.models import library
 from edgeserve.placement.records import Wishes
 

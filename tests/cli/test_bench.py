@@ -3,8 +3,8 @@ import socket
 
 import pytest
 
-from edgeserve.cli.bench import describe_report
-from edgeserve.cli.bench_measure import Answer, Plan, Run, Server, calibrate, measure, speeds
+from edgeserve.cli.bench.command import describe_report
+from edgeserve.cli.bench.measure import Answer, Plan, Run, Server, calibrate, measure, speeds
 from edgeserve.errors import UserError
 from tests.api.daemons import serving
 

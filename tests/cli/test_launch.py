@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgeserve.cli.launch_clients import CLIENTS, Target
+from edgeserve.cli.launch.clients import CLIENTS, Target
 from edgeserve.errors import UserError
 from tests.api.daemons import Home, serving
 from tests.support.tiny_models import build
@@ -83,7 +83,7 @@ def test_what_is_missing_is_named_with_its_fix(tmp_path):
     [("win32", "kill -INT $PPID; exit $STATUS", 7), (sys.platform, "kill -PIPE $$", -signal.SIGPIPE)],
 )
 def test_signals_and_the_exit_status_are_the_clients_own(platform, script, status):
-    program = f"from edgeserve.cli.launch import _become, sys; sys.platform = {platform!r}; "
+    program = f"from edgeserve.cli.launch.command import _become, sys; sys.platform = {platform!r}; "
     program += f"_become(['/bin/sh', '-c', {script!r}], {{'STATUS': '7'}})"
     assert subprocess.call([sys.executable, "-c", program]) == status
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 
 from edgeserve.cli.main import main
-from edgeserve.daemon.processes import resident_bytes
+from edgeserve.daemon.hosting.processes import resident_bytes
 
 
 def crowded(real=psutil.virtual_memory):

@@ -11,8 +11,8 @@ import pytest
 
 from edgeserve.chat.records import Refusal
 from edgeserve.daemon import gpu_steward
-from edgeserve.daemon.host import Host
-from edgeserve.daemon.planning import Survey
+from edgeserve.daemon.hosting.host import Host
+from edgeserve.daemon.hosting.planning import Survey
 from edgeserve.engine.messages import Activity, Report, TuneGpus
 from edgeserve.errors import UserError
 from edgeserve.models.library import LocalModel

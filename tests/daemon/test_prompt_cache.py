@@ -12,7 +12,7 @@ from http.client import HTTPConnection
 import httpx
 import pytest
 
-from edgeserve.daemon.host import MAX_WAITING
+from edgeserve.daemon.hosting.host import MAX_WAITING
 from tests.api.daemons import Home, eventually, serving, user
 from tests.support.tiny_models import build
 

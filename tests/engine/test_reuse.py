@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from edgeserve.cli.bench_text import prompt as prose
+from edgeserve.cli.bench.text import prompt as prose
 from edgeserve.engine import core as core_module
 from edgeserve.engine.llama import Run, sequences
 from edgeserve.engine.records import MemoryLimit

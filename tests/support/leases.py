@@ -2,7 +2,7 @@
 
 from contextlib import asynccontextmanager
 
-from edgeserve.daemon.account import Loan
+from edgeserve.daemon.hosting.account import Loan
 from edgeserve.errors import UserError
 
 

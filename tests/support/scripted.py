@@ -24,7 +24,7 @@ from edgeserve.chat.service import Chat
 from edgeserve.daemon.access.doors import Door
 from edgeserve.daemon.access.token import issue_token, read_token
 from edgeserve.daemon.front import Front
-from edgeserve.daemon.host import Host
+from edgeserve.daemon.hosting.host import Host
 from edgeserve.models.library import LocalModel
 from edgeserve.placement.records import Wishes
 from edgeserve.settings import load_settings

@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from edgeserve.cli.main import main
-from edgeserve.daemon import tenant
+from edgeserve.daemon.hosting import tenant
 from edgeserve.engine.supervisor import Engine
 from tests.support.scripted_engine import HERMES, ScriptedEngine
 

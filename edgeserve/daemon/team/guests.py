@@ -14,8 +14,8 @@ from starlette.types import Send
 
 from edgeserve.chat.records import Refusal
 from edgeserve.daemon.front import Front
+from edgeserve.daemon.hosting.tenant import ChatTenant, Tenant
 from edgeserve.daemon.team.terms import MAX_BYTES, Line, Order, Text, Trouble, are_tokens
-from edgeserve.daemon.tenant import ChatTenant, Tenant
 from edgeserve.engine.calls import EngineFailure, EngineGone
 from edgeserve.engine.messages import Activity
 from edgeserve.engine.sliding import Window

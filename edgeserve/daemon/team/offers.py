@@ -9,8 +9,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from edgeserve.daemon.host import Host
-from edgeserve.daemon.tenant import ChatTenant, Tenant
+from edgeserve.daemon.hosting.host import Host
+from edgeserve.daemon.hosting.tenant import ChatTenant, Tenant
 from edgeserve.engine.records import KvType
 from edgeserve.home import home
 from edgeserve.models.library import LocalModel

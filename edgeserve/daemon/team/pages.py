@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 
-from edgeserve.daemon.host import Host
+from edgeserve.daemon.hosting.host import Host
 from edgeserve.engine.messages import KeepSources
 from edgeserve.kv.peers.protocol import Credentials, Source, Sources
 from edgeserve.kv.vault import Vault

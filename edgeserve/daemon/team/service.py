@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from edgeserve.daemon.front import Front
-from edgeserve.daemon.host import Host
+from edgeserve.daemon.hosting.host import Host
+from edgeserve.daemon.hosting.tenant import ChatTenant
 from edgeserve.daemon.team.offers import OFFER, offer_of
 from edgeserve.daemon.team.steering import SECONDS_AFTER_FAILURE, SECONDS_BETWEEN_LOOKS, Steering
 from edgeserve.daemon.team.team import PoolTeam
-from edgeserve.daemon.tenant import ChatTenant
 from edgeserve.errors import UserError
 from edgeserve.pool.models.sharing import PoolModels
 from edgeserve.pool.pool import Pool

@@ -5,11 +5,11 @@ import logging
 import time
 from dataclasses import replace
 
-from edgeserve.daemon.host import Host
-from edgeserve.daemon.planning import Survey, takes_long
+from edgeserve.daemon.hosting.host import Host
+from edgeserve.daemon.hosting.planning import Survey, takes_long
+from edgeserve.daemon.hosting.tenant import ChatTenant
 from edgeserve.daemon.team.offers import steady
 from edgeserve.daemon.team.team import PoolTeam
-from edgeserve.daemon.tenant import ChatTenant
 from edgeserve.engine.calls import EngineFailure
 from edgeserve.engine.process import Interrupted
 from edgeserve.errors import UserError

@@ -10,7 +10,8 @@ from typing import Any
 
 from edgeserve.daemon.bound import AMPLE_CONTEXT_TOKENS
 from edgeserve.daemon.front import Front
-from edgeserve.daemon.planning import Survey
+from edgeserve.daemon.hosting.planning import Survey
+from edgeserve.daemon.hosting.tenant import ChatTenant
 from edgeserve.daemon.team import outlook
 from edgeserve.daemon.team.forward import Forwarder, Served
 from edgeserve.daemon.team.guests import Guests
@@ -18,7 +19,6 @@ from edgeserve.daemon.team.offers import OFFER, Offer, is_in_use
 from edgeserve.daemon.team.outlook import Asker
 from edgeserve.daemon.team.setbacks import Setbacks
 from edgeserve.daemon.team.split import SplitEngine
-from edgeserve.daemon.tenant import ChatTenant
 from edgeserve.engine.process import Interrupted, Runner
 from edgeserve.errors import UserError
 from edgeserve.models.digests import shards_of

@@ -4,7 +4,7 @@ import itertools
 import shutil
 import sys
 
-from edgeserve.cli.bench_text import prompt
+from edgeserve.cli.bench.text import prompt
 from tests.api.daemons import Home, eventually, user
 from tests.support.lan import measured
 from tests.support.pools import on_loopback, pair_homes

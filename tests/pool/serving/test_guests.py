@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from edgeserve.chat.records import Refusal
-from edgeserve.daemon import host as hosts
-from edgeserve.daemon.account import Account
 from edgeserve.daemon.bound import change_bound
 from edgeserve.daemon.front import Front
+from edgeserve.daemon.hosting import host as hosts
+from edgeserve.daemon.hosting.account import Account
 from edgeserve.daemon.loans import lend
 from edgeserve.daemon.team.forward import Served
 from edgeserve.daemon.team.service import serving

@@ -7,12 +7,12 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-from edgeserve.api.gpu_status import gpu_memory_report, gpu_reports
-from edgeserve.api.status_places import layer_places, node_reports
-from edgeserve.api.status_requests import requests_report
+from edgeserve.api.status.gpus import gpu_memory_report, gpu_reports
+from edgeserve.api.status.places import layer_places, node_reports
+from edgeserve.api.status.requests import requests_report
 from edgeserve.daemon.front import Front
-from edgeserve.daemon.host import Host
-from edgeserve.daemon.tenant import ChatTenant, Tenant
+from edgeserve.daemon.hosting.host import Host
+from edgeserve.daemon.hosting.tenant import ChatTenant, Tenant
 from edgeserve.engine.embedder import Embedder
 from edgeserve.engine.reports import EngineStatus, KernelReport, Work
 from edgeserve.models import progress

@@ -14,9 +14,9 @@ from typing import Protocol
 from edgeserve.chat.records import Refusal
 from edgeserve.chat.renderer import Renderer
 from edgeserve.chat.service import Chat
-from edgeserve.daemon.journal import Journal
-from edgeserve.daemon.planning import Survey
-from edgeserve.daemon.processes import resident_bytes
+from edgeserve.daemon.hosting.journal import Journal
+from edgeserve.daemon.hosting.planning import Survey
+from edgeserve.daemon.hosting.processes import resident_bytes
 from edgeserve.engine.embedder import Embedder
 from edgeserve.engine.gpu_records import GpuPlan
 from edgeserve.engine.messages import TuneGpus

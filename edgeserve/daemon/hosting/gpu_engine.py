@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Sequence
 from typing import Self
 
-from edgeserve.daemon.tenant import ChatTenant
+from edgeserve.daemon.hosting.tenant import ChatTenant
 from edgeserve.engine.messages import Command, Reply
 from edgeserve.engine.process import Interrupted, Runner
 from edgeserve.errors import UserError

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from edgeserve.cli.terminal import printable
 from edgeserve.daemon.access.claim import find_daemon
 from edgeserve.daemon.access.client import get_json, post_as_owner
-from edgeserve.daemon.processes import resident_bytes
+from edgeserve.daemon.hosting.processes import resident_bytes
 from edgeserve.errors import UserError
 from edgeserve.models.outline import outline
 from edgeserve.placement.advice import advise

@@ -33,8 +33,8 @@ def plan(
 
     While the server runs, its peers count too. Like `up`, it also reads EDGESERVE_<OPTION> and config.toml.
     """
-    from edgeserve.cli.plan_report import plan_report
-    from edgeserve.cli.plan_text import describe_plan
+    from edgeserve.cli.plan.report import plan_report
+    from edgeserve.cli.plan.text import describe_plan
     from edgeserve.placement.assume import parse_assumptions
     from edgeserve.settings import load_settings
 

@@ -11,7 +11,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, Self
 
 from edgeserve import progress
-from edgeserve.cli.bench_text import prompt
+from edgeserve.cli.bench.text import prompt
 from edgeserve.daemon.access.claim import find_daemon
 from edgeserve.daemon.access.client import get_json, stream_chat
 from edgeserve.errors import UserError

@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
-from edgeserve.daemon.account import Account
-from edgeserve.daemon.embedding import EmbeddingTenant, survey_embedding
-from edgeserve.daemon.gpu_account import GpuAccount
-from edgeserve.daemon.gpu_engine import GpuEngine
-from edgeserve.daemon.journal import Journal
-from edgeserve.daemon.planning import Survey, survey
-from edgeserve.daemon.tenant import ChatTenant, Tenant
+from edgeserve.daemon.hosting.account import Account
+from edgeserve.daemon.hosting.embedding import EmbeddingTenant, survey_embedding
+from edgeserve.daemon.hosting.gpu_account import GpuAccount
+from edgeserve.daemon.hosting.gpu_engine import GpuEngine
+from edgeserve.daemon.hosting.journal import Journal
+from edgeserve.daemon.hosting.planning import Survey, survey
+from edgeserve.daemon.hosting.tenant import ChatTenant, Tenant
 from edgeserve.engine.calls import EngineFailure
 from edgeserve.engine.gpu_records import GpuPlan
 from edgeserve.engine.process import EngineProcess, Interrupted, Runner

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 from starlette.responses import JSONResponse, Response
 
-from edgeserve.api.status import memory_report
+from edgeserve.api.status.report import memory_report
 from edgeserve.api.wire import Body, parse
 from edgeserve.chat.records import Refusal
 from edgeserve.daemon.bound import change_bound

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import product
 
-from edgeserve.daemon.tenant import ChatTenant, Tenant
+from edgeserve.daemon.hosting.tenant import ChatTenant, Tenant
 from edgeserve.engine.gpu_records import GpuPlan
 from edgeserve.install.cards import find_cards
 from edgeserve.install.choice import unseen_gpus

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from edgeserve.chat.records import Refusal
-from edgeserve.daemon.account import Account
-from edgeserve.daemon.gpu_account import GpuAccount
-from edgeserve.daemon.placer import Placer
-from edgeserve.daemon.tenant import ChatTenant, Tenant
+from edgeserve.daemon.hosting.account import Account
+from edgeserve.daemon.hosting.gpu_account import GpuAccount
+from edgeserve.daemon.hosting.placer import Placer
+from edgeserve.daemon.hosting.tenant import ChatTenant, Tenant
 from edgeserve.engine.calls import EngineGone
 from edgeserve.engine.supervisor import SHUTTING_DOWN
 from edgeserve.errors import UserError

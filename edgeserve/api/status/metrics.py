@@ -15,7 +15,7 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
-from edgeserve.api import status
+from edgeserve.api.status import report as status
 from edgeserve.daemon.front import Front
 from edgeserve.daemon.requests import Tracked
 

@@ -14,8 +14,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from edgeserve.api.errors import error_response
-from edgeserve.api.intake import WhileConnected
-from edgeserve.api.owner import api_keys
+from edgeserve.api.gate.intake import WhileConnected
+from edgeserve.api.gate.owner import api_keys
 from edgeserve.chat.records import Refusal
 from edgeserve.daemon.access.token import read_secret
 from edgeserve.errors import UserError

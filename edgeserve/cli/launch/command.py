@@ -19,7 +19,7 @@ def launch(
     model: Annotated[str, typer.Option(metavar="NAME", help="An installed model, in place of the default one.")] = "",
 ) -> None:
     """Start Codex, Claude Code or OpenCode on the running model. Its own configuration stays as it is."""
-    from edgeserve.cli.launch_clients import CLIENTS, Target
+    from edgeserve.cli.launch.clients import CLIENTS, Target
     from edgeserve.daemon.access.client import running_daemon
 
     if not (chosen := CLIENTS.get(name := client.lower())):

@@ -26,7 +26,7 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print every run as JSON.")] = False,
 ) -> None:
     """Measure a server's prompt and decode speed."""
-    from edgeserve.cli.bench_measure import Plan, measure
+    from edgeserve.cli.bench.measure import Plan, measure
     from edgeserve.daemon.access.client import daemon_url
     from edgeserve.spellings import token_count
 

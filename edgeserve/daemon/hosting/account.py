@@ -5,8 +5,8 @@ import os
 import time
 from dataclasses import dataclass, field
 
-from edgeserve.daemon.processes import resident_bytes
-from edgeserve.daemon.tenant import Tenant
+from edgeserve.daemon.hosting.processes import resident_bytes
+from edgeserve.daemon.hosting.tenant import Tenant
 from edgeserve.placement.memory import budget
 from edgeserve.placement.memory.governor import LEAST_PAUSE_SECONDS, Governor, Observation, govern, pause_seconds
 from edgeserve.placement.memory.machine import server_bytes, system_memory, usable_bytes

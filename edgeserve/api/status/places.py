@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from edgeserve.daemon.planning import Survey
+from edgeserve.daemon.hosting.planning import Survey
 from edgeserve.engine.reports import EngineStatus, KernelReport
 from edgeserve.placement.costs.footprint import touched_kv_bytes
 from edgeserve.placement.costs.parts import remainder

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from edgeserve.daemon.tenant import Tenant
+from edgeserve.daemon.hosting.tenant import Tenant
 from edgeserve.engine.embed_records import BATCH_INPUTS
 from edgeserve.engine.embedder import Embedder
 from edgeserve.engine.records import EngineOptions

@@ -5,8 +5,8 @@ import asyncio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from edgeserve.api.connections import Connection
 from edgeserve.api.errors import error_response
+from edgeserve.api.gate.connections import Connection
 from edgeserve.api.limits import MAX_BODY_BYTES
 from edgeserve.chat.records import Refusal
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from edgeserve.daemon.gpu_account import GpuAccount
+from edgeserve.daemon.hosting.gpu_account import GpuAccount
 from edgeserve.engine.gpu_records import GpuCounts, GpuPlan, GpuReport
 
 

@@ -1,0 +1,1 @@
+"""The routes that only the daemon's owner may call."""

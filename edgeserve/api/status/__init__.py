@@ -1,0 +1,1 @@
+"""What the daemon tells of itself: the status, its event stream and the metrics."""
