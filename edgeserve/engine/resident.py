@@ -17,6 +17,8 @@ class Resident:
     # How many of the chain's tokens have their KV in the slot, and how many of its pages have been offered for saving.
     length: int = 0
     saved_pages: int = 0
+    # The tokens after the last whole page are saved only once it rests.
+    has_unsaved_end: bool = False
     to_restore: deque[Page] = field(default_factory=deque)
     checkpoints_due: set[int] = field(default_factory=set)
     history: History = History.OPENED

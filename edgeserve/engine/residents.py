@@ -1,29 +1,24 @@
 """The sequences in the KV cache. A finished one rests there for the next turn, and is saved as pages before it goes."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import islice
+from collections.abc import Iterator
 
-from edgeserve.engine.borrowing import Borrowing, Inquiry, Transfer
+from edgeserve.engine.borrowing import Borrowing, Inquiry
 from edgeserve.engine.llama import Context
 from edgeserve.engine.pace import Pace
 from edgeserve.engine.resident import Resident
+from edgeserve.engine.restoring import Restorer
+from edgeserve.engine.saving import Saver
 from edgeserve.engine.sliding import Window
 from edgeserve.kv.coder import Coder
 from edgeserve.kv.pages import SHORTEST_TURN, Chain, Page
 from edgeserve.kv.reuse import History
 from edgeserve.kv.routes import Costs, Layout, Offer, Route, find_route
-from edgeserve.kv.state import has_cells_of
 from edgeserve.kv.tiers import Tiers
 from edgeserve.kv.vault import Bytes
 
-# Pages are saved when the engine is idle, unless this many tokens would be lost with it.
-_MOST_UNSAVED_TOKENS = 2048
 # Where experts could use the memory, this much is kept beside the longest sequence, for side requests.
 _SIDE_REQUEST_CELLS = 2048
-_PAGES_READ_AHEAD = 64
 _CELLS_WORTH_PREPARING = 2048
 # Reading the weights once more costs about as much as this many tokens. From the disk, it costs a whole batch.
 _TOKENS_FOR_A_BATCH = 32
@@ -34,9 +29,10 @@ class Residents:
         self._context, self._tiers, self._pace, self._coder = context, tiers, pace, coder
         self.layout, self._costs = context.sequences.layout, Costs(tiers.restore_seconds, pace.seconds)
         self.borrowing = Borrowing(kv_format, self.layout, tiers, self._costs, coder)
+        self._saver = Saver(context, tiers, pace, coder)
+        self._restorer = Restorer(context, tiers, self._costs, coder, self._saver, self.make_room)
         self._token_bytes = 0.0
         self._by_slot: dict[int, Resident] = {}
-        self._unsaved_ends: set[Resident] = set()
 
     def route(self, chain: Chain) -> Route:
         offers = []
@@ -60,7 +56,7 @@ class Residents:
             route, transfer = self.borrowing.begin(inquiry, chain, route, self._pace.seconds(0, tokens))
         resident = Resident(self._slot_for(route.taken), chain, prompt_tokens, transfer=transfer)
         self._by_slot[resident.slot] = resident
-        self._follow(resident, route)
+        self._restorer.follow(resident, route)
         cells = route.reused_tokens - resident.length
         if resident.to_restore and cells > _CELLS_WORTH_PREPARING and self.make_room(cells):
             self._context.footprint.prepare_cells(self._context.sequences.cells.used, cells)
@@ -69,26 +65,11 @@ class Residents:
         if self.layout is not Layout.RANGES:
             resident.checkpoints_due = chain.checkpoint_places(whole=self.layout is Layout.SNAPSHOTS)
             resident.checkpoints_due.add(chain.last_cut(route.known_tokens))
-        self._tiers.touch({page.name: self._worth(page) for page in (*chain.pages, *route.stored)})
+        self._tiers.touch({page.name: self._saver.worth(page) for page in (*chain.pages, *route.stored)})
         return resident
 
     def restore(self, resident: Resident, until: float) -> None:
-        """Puts back the stored pages that come next, until that time."""
-        while resident.to_restore and resident.stop == resident.length and time.monotonic() < until:
-            page = resident.to_restore[0]
-            if resident.transfer and resident.next_is_fetched:
-                if not (resident.transfer.fetch.is_ready or resident.transfer.fetch.is_over):
-                    return
-                self._take_fetched(resident, resident.transfer)
-                continue
-            names = [upcoming.name for upcoming in islice(resident.to_restore, _PAGES_READ_AHEAD)]
-            restored = self.make_room(page.end - page.start) and self._tiers.restore(
-                names, self._unpacking(partial(self._put, resident))
-            )
-            if restored or self.layout is Layout.RANGES:
-                resident.to_restore.popleft()
-            else:
-                self._start_over(resident, page)
+        self._restorer.restore(resident, until)
 
     def advance(self, resident: Resident, tokens: int) -> None:
         """After that many more have been computed."""
@@ -96,10 +77,7 @@ class Residents:
             resident.private_tokens += tokens
             return
         resident.length += tokens
-        if resident.length in resident.checkpoints_due:
-            self._save_checkpoint(resident)
-        while self._unsaved_tokens(resident) > _MOST_UNSAVED_TOKENS + resident.fetched_tokens:
-            self._save_next_page(resident)
+        self._saver.save_what_is_due(resident)
         if not self._token_bytes and self.layout is not Layout.SNAPSHOTS and resident.chain.last_cut(resident.length):
             self._measure(resident.slot, resident.chain.pages[0])
 
@@ -135,10 +113,9 @@ class Residents:
         if not resident.length or (resident.to_restore and self.layout is not Layout.RANGES):
             self.drop(resident)
             return
-        resident.resting_since = time.monotonic()
-        self._unsaved_ends.add(resident)
+        resident.resting_since, resident.has_unsaved_end = time.monotonic(), True
         if self.layout is not Layout.RANGES:
-            self._save_checkpoint(resident)
+            self._saver.save_checkpoint(resident)
 
     def lend_slot(self) -> Resident:
         """An empty one, which counts as running until it is dropped. There must be a slot on which no request runs."""
@@ -160,7 +137,6 @@ class Residents:
         resident.end_transfer()
         self._context.sequences.drop(resident.slot)
         del self._by_slot[resident.slot]
-        self._unsaved_ends.discard(resident)
 
     def make_room(self, cells: int) -> bool:
         """Evicts resting sequences. False if the running ones leave too little."""
@@ -183,7 +159,7 @@ class Residents:
 
     def save_some(self) -> bool:
         """A short step, for when the engine is idle. False once all is saved."""
-        return any(map(self._save_next_page, reversed(self._resting())))
+        return any(map(self._saver.save_next_page, reversed(self._resting())))
 
     def evict_all(self, save: bool) -> None:
         """Those that rest."""
@@ -199,69 +175,12 @@ class Residents:
         """The source's, if next to nothing of that would be left behind. Else one that is free or least missed."""
         source = self._by_slot[taken.slot] if taken else None
         if taken and source and source.resting_since is not None and source.length - taken.tokens < SHORTEST_TURN:
-            self._unsaved_ends.discard(source)
             return taken.slot
         if free := set(range(self._context.parallel)) - self._by_slot.keys():
             return min(free)
         victim = self._resting()[0]
-        while self._save_next_page(victim):
-            pass
-        self._unsaved_ends.discard(victim)
+        self._saver.save_whole(victim)
         return victim.slot
-
-    def _follow(self, resident: Resident, route: Route) -> None:
-        taken, sequences = route.taken, self._context.sequences
-        resident.length, resident.to_restore = taken.tokens if taken else 0, deque(route.stored)
-        if not taken:
-            sequences.drop(resident.slot)
-        elif not taken.can_continue:
-            sequences.branch(taken.slot, resident.slot, taken.tokens)
-            if self.layout is Layout.CHECKPOINTS:
-                self._replace_borrowed_state(resident)
-
-    def _replace_borrowed_state(self, resident: Resident) -> None:
-        """At once, even if pages follow and it must be put again: a sliding window cannot move over shared cells."""
-        checkpoint = resident.to_restore[-1]
-        put = partial(self._context.sequences.put_checkpoint, resident.slot, checkpoint.end)
-        if not self._tiers.restore([checkpoint.name], self._unpacking(put)):
-            self._start_over(resident, checkpoint)
-        elif len(resident.to_restore) == 1:
-            resident.to_restore.clear()
-
-    def _start_over(self, resident: Resident, failed: Page) -> None:
-        """Pages are of no use without the state that ends them. An earlier checkpoint may still do."""
-        resident.end_transfer()
-        lost = failed.name not in self._tiers.index
-        self._follow(resident, find_route(resident.chain, self.layout, [], self._costs) if lost else Route())
-
-    def _take_fetched(self, resident: Resident, transfer: Transfer) -> None:
-        page, is_lost = resident.to_restore[0], transfer.fetch.is_over
-        is_checkpoint = self.layout is not Layout.RANGES and len(resident.to_restore) == 1
-
-        def put(data: Bytes) -> bool:
-            is_sound = is_checkpoint or has_cells_of(page, data)
-            return is_sound and self.make_room(page.end - page.start) and self._put(resident, data)
-
-        def take(packed: Bytes) -> bool:
-            accepted = self._unpacking(put)(packed)
-            # Packed once more, it would lose twice.
-            if accepted and self._coder.is_lossy and self._tiers.can_take(len(packed)):
-                self._tiers.put(page.name, packed.copy(), self._worth(page), self._history(resident, page))
-            return accepted
-
-        if not is_lost and transfer.fetch.hand_over(take):
-            resident.fetched_tokens += page.end - page.start
-        elif self.layout is not Layout.RANGES:
-            self._start_over(resident, page)
-            return
-        resident.to_restore.popleft()
-        transfer.awaited.remove(page.name)
-        if is_lost:
-            resident.to_restore = deque(other for other in resident.to_restore if other.name not in transfer.awaited)
-        if is_lost or not transfer.awaited:
-            resident.end_transfer()
-        if is_checkpoint:
-            self._save_checkpoint(resident)
 
     def _whole_pages(self) -> Iterator[tuple[int, Page]]:
         for resident in list(self._by_slot.values()) if self.layout is not Layout.SNAPSHOTS else []:
@@ -275,62 +194,6 @@ class Residents:
 
         self._context.sequences.get_page(slot, page, note)
 
-    def _unpacking(self, put: Callable[[Bytes], bool]) -> Callable[[Bytes], bool]:
-        return lambda packed: (data := self._coder.unpack(packed, self._tiers.has_room)) is not None and put(data)
-
-    def _put(self, resident: Resident, data: Bytes) -> bool:
-        page, sequences = resident.to_restore[0], self._context.sequences
-        end = min(page.end, len(resident.chain) - 1)
-        if self.layout is not Layout.RANGES and len(resident.to_restore) == 1:
-            accepted = sequences.put_checkpoint(resident.slot, end, data)
-        else:
-            accepted = sequences.put_page(resident.slot, page, resident.length, end, data)
-        resident.length = end if accepted else resident.length
-        return accepted
-
     def _evict(self, resident: Resident) -> None:
-        while self._save_next_page(resident):
-            pass
+        self._saver.save_whole(resident)
         self.drop(resident)
-
-    def _unsaved_tokens(self, resident: Resident) -> int:
-        pages = resident.chain.pages
-        done = self.layout is Layout.SNAPSHOTS or resident.saved_pages == len(pages)
-        done = done or pages[resident.saved_pages].end > resident.length
-        return 0 if done else resident.length - pages[resident.saved_pages].start
-
-    def _save_next_page(self, resident: Resident) -> bool:
-        chain = resident.chain
-        if self.layout is Layout.SNAPSHOTS:
-            return False
-        if resident.saved_pages < chain.pages_within(resident.length):
-            resident.saved_pages += 1
-            self._save_page(resident, chain.pages[resident.saved_pages - 1])
-        elif resident in self._unsaved_ends:
-            self._unsaved_ends.remove(resident)
-            self._save_page(resident, chain.page_to(resident.length))
-        else:
-            return False
-        return True
-
-    def _save_page(self, resident: Resident, page: Page) -> None:
-        if page.name not in self._tiers.index and (
-            (data := self._context.sequences.get_page(resident.slot, page, self._tiers.can_take)) is not None
-        ):
-            self._tiers.put(page.name, self._coder.pack_page(data), self._worth(page), self._history(resident, page))
-
-    def _save_checkpoint(self, resident: Resident) -> None:
-        page = resident.chain.page_to(resident.length)
-        if page.checkpoint.name not in self._tiers.index and (
-            (data := self._context.sequences.get_checkpoint(resident.slot, self._tiers.can_take)) is not None
-        ):
-            packed = self._coder.pack_checkpoint(data)
-            self._tiers.put(page.checkpoint.name, packed, self._worth(page), self._history(resident, page))
-
-    def _worth(self, page: Page) -> float:
-        """A later page costs more to compute again. But where no gap can be computed, it needs all those before it."""
-        cost = self._pace.relative_cost(page.start)
-        return cost if self.layout is Layout.RANGES else 1 / cost
-
-    def _history(self, resident: Resident, page: Page) -> History:
-        return History.GENERATED if page.end > resident.prompt_tokens else resident.history

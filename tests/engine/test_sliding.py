@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
-from edgeserve.engine import residents
+from edgeserve.engine import saving
 from edgeserve.engine.llama import sequences
 from edgeserve.engine.records import Output, Sampling
 from edgeserve.engine.sliding import Window, why_it_cannot_slide, why_it_never_slides
@@ -31,7 +31,7 @@ def models(tmp_path_factory):
 def short_pages(monkeypatch):
     """Each is saved as soon as it is whole."""
     monkeypatch.setattr(pages, "PAGE_TOKENS", 16)
-    monkeypatch.setattr(residents, "_MOST_UNSAVED_TOKENS", 0)
+    monkeypatch.setattr(saving, "_MOST_UNSAVED_TOKENS", 0)
 
 
 def reference(path, prompt, answer, window=WINDOW):
