@@ -16,7 +16,7 @@ from pathlib import Path
 
 from benchmarks.wide import granite
 from edgeserve.engine.records import EngineOptions, Remote, Sampling
-from edgeserve.engine.supervisor import Engine
+from edgeserve.engine.supervision.supervisor import Engine
 from edgeserve.pool.compute.borrower import lease
 from edgeserve.pool.compute.lender import lending
 from edgeserve.pool.worker.handle import Worker

@@ -9,7 +9,7 @@ from edgeserve.chat.renderer import Renderer
 from edgeserve.chat.service import Chat
 from edgeserve.cli.bench.text import prompt
 from edgeserve.engine.records import EngineOptions
-from edgeserve.engine.supervisor import Engine
+from edgeserve.engine.supervision.supervisor import Engine
 
 TURNS, EDIT_AT_TURN, EDITED_TURN, RESTART_AT_TURN, SIDE_REQUEST_EVERY = 20, 12, 6, 16, 3
 # In words, of about 1.4 tokens each.

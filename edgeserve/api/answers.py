@@ -14,7 +14,7 @@ from edgeserve.api.errors import Failure
 from edgeserve.api.wire import Json
 from edgeserve.chat.records import ChatRequest, Event, Meter, Refusal
 from edgeserve.chat.service import Chat
-from edgeserve.engine.supervisor import EngineFailure
+from edgeserve.engine.supervision.supervisor import EngineFailure
 
 KEEP_ALIVE_SECONDS = 1.0
 # Clients act on a status, and rarely on an error in a stream. But they also give up on a server that is silent.

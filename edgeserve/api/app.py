@@ -25,7 +25,7 @@ from edgeserve.api.status.metrics import Metrics
 from edgeserve.api.wire import parse
 from edgeserve.chat.records import Refusal
 from edgeserve.daemon.front import Front
-from edgeserve.engine.supervisor import EngineFailure
+from edgeserve.engine.supervision.supervisor import EngineFailure
 from edgeserve.models.library import LocalModel
 
 DIALECTS = [OPENAI, RESPONSES, ANTHROPIC, EMBEDDINGS]

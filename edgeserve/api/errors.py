@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Scope
 
 from edgeserve.chat.records import Refusal
-from edgeserve.engine.supervisor import EngineFailure
+from edgeserve.engine.supervision.supervisor import EngineFailure
 
 # Every other refusal is a 400.
 STATUS_OF_CODE = {

@@ -18,7 +18,7 @@ from edgeserve.chat.renderer import Renderer
 from edgeserve.chat.tokens import Tokeniser, slices
 from edgeserve.engine.records import Cached, Finish, Output, Prompt, Sampling
 from edgeserve.engine.sliding import Window, why_it_cannot_slide
-from edgeserve.engine.supervisor import Engine
+from edgeserve.engine.supervision.supervisor import Engine
 
 # Cutting a text changes how its last word or so is tokenised, by far fewer tokens than this.
 CUT_MARGIN_TOKENS = 1024

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from edgeserve.engine.records import Prompt
-from edgeserve.engine.supervisor import Engine
+from edgeserve.engine.supervision.supervisor import Engine
 
 # About two million tokens.
 MAX_BYTES = 8 * 2**20

@@ -13,7 +13,7 @@ from edgeserve.daemon.hosting.host import Host
 from edgeserve.daemon.hosting.tenant import ChatTenant, Tenant
 from edgeserve.daemon.pooling import Pooling
 from edgeserve.daemon.requests import Requests
-from edgeserve.engine.embedder import Embedder
+from edgeserve.engine.embedding.embedder import Embedder
 from edgeserve.errors import UserError
 from edgeserve.models.library import LocalModel
 from edgeserve.placement.planner import DoesNotFit

@@ -11,7 +11,7 @@ from edgeserve.chat.records import Refusal
 from edgeserve.daemon.hosting.host import Host
 from edgeserve.daemon.hosting.planning import Survey
 from edgeserve.daemon.hosting.tenant import ChatTenant
-from edgeserve.engine.calls import EngineFailure
+from edgeserve.engine.supervision.calls import EngineFailure
 from edgeserve.errors import UserError
 from edgeserve.placement.memory.budget import Claim, needed_bytes
 from edgeserve.placement.memory.gpus import Restraint, may_change, worthwhile

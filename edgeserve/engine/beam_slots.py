@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from edgeserve.engine.llama import Run
 from edgeserve.engine.llama.sequences import Sequences
-from edgeserve.engine.resident import Resident
-from edgeserve.engine.residents import Residents
+from edgeserve.engine.residency.resident import Resident
+from edgeserve.engine.residency.residents import Residents
 
 
 class BeamSlots:

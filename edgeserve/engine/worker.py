@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import IO
 
 from edgeserve.engine import messages
-from edgeserve.engine.batcher import Replies
+from edgeserve.engine.batching.batcher import Replies
 from edgeserve.engine.child import leave, private_stdout, volunteer_for_killing
 from edgeserve.engine.core import Core
 from edgeserve.engine.messages import (

@@ -11,9 +11,9 @@ from typing import Annotated, TypeVar
 from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import BaseModel, Field, StringConstraints, ValidationError
 
-from edgeserve.engine.calls import EngineFailure
 from edgeserve.engine.messages import EndLoan, FindPages, Piece, ReadPage
-from edgeserve.engine.supervisor import Engine
+from edgeserve.engine.supervision.calls import EngineFailure
+from edgeserve.engine.supervision.supervisor import Engine
 from edgeserve.kv.pages import NAME_BYTES, hint_of, model_key, stored_name
 from edgeserve.kv.peers.protocol import CODEBOOK, FETCH, FIND, MOST_PAGES, SIZE
 from edgeserve.kv.shelf import Shelf

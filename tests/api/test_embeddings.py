@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgeserve.api.openai.embeddings import MAX_INPUTS
-from edgeserve.engine.embed_records import groups
+from edgeserve.engine.embedding.records import groups
 from tests.api.daemons import Home, eventually, serving
 from tests.models import mock_hub
 from tests.support.tiny_families import FAMILIES

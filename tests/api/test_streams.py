@@ -10,7 +10,7 @@ import pytest
 
 from edgeserve.api import answers, app, attachments, dialect
 from edgeserve.daemon.front import Front
-from edgeserve.engine.supervisor import EngineFailure
+from edgeserve.engine.supervision.supervisor import EngineFailure
 from tests.api.daemons import eventually, user
 from tests.support.scripted import QWEN_XML, scripted
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from edgeserve.cli.verify import verify
-from edgeserve.engine import borrowing, calibration
+from edgeserve.engine import calibration
 from edgeserve.engine.llama import Run, sequences
 from edgeserve.engine.records import PromptCost
+from edgeserve.engine.residency import borrowing
 from edgeserve.errors import UserError
 from edgeserve.kv import vault
 from edgeserve.kv.codec import packing

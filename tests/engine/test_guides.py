@@ -14,7 +14,7 @@ from edgeserve.chat.grammar import constrain
 from edgeserve.chat.records import Tool, ToolChoice
 from edgeserve.engine.messages import Failed, Generate
 from edgeserve.engine.records import Constraint, EngineOptions, Finish, Output, Sampling, Token
-from edgeserve.engine.supervisor import Engine
+from edgeserve.engine.supervision.supervisor import Engine
 from tests.engine.cores import opened
 from tests.support.tiny_models import build
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgeserve.engine.scheduler import SECONDS_BESIDE_STREAMS, Demand, Limits, can_admit, due_time, share_batch
+from edgeserve.engine.batching.scheduler import SECONDS_BESIDE_STREAMS, Demand, Limits, can_admit, due_time, share_batch
 
 LIMITS = Limits(context_tokens=3200, batch_tokens=64, least_chunk_tokens=4)
 

@@ -4,9 +4,9 @@ import gguf
 import numpy as np
 import pytest
 
-from edgeserve.engine import saving
 from edgeserve.engine.llama import sequences
 from edgeserve.engine.records import Output, Sampling
+from edgeserve.engine.residency import saving
 from edgeserve.engine.sliding import Window, why_it_cannot_slide, why_it_never_slides
 from edgeserve.kv import pages
 from tests.engine.cores import distance, opened

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from edgeserve.engine import isolated
-from edgeserve.engine.process import EngineProcess
 from edgeserve.engine.records import Cached, EngineOptions, Finish, MemoryLimit, Sampling, Token
-from edgeserve.engine.supervisor import Engine, EngineFailure
+from edgeserve.engine.supervision.process import EngineProcess
+from edgeserve.engine.supervision.supervisor import Engine, EngineFailure
 from edgeserve.errors import UserError
 from tests.support.tiny_models import build
 

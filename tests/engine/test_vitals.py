@@ -9,10 +9,10 @@ import time
 import psutil
 import pytest
 
-from edgeserve.engine import vitals
-from edgeserve.engine.process import EngineProcess
 from edgeserve.engine.records import EngineOptions
-from edgeserve.engine.vitals import Record, Signs, Vitals
+from edgeserve.engine.supervision import vitals
+from edgeserve.engine.supervision.process import EngineProcess
+from edgeserve.engine.supervision.vitals import Record, Signs, Vitals
 from edgeserve.errors import UserError
 
 WAIT = "sys.stdin.read()"

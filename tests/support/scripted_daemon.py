@@ -15,7 +15,7 @@ from pathlib import Path
 
 from edgeserve.cli.main import main
 from edgeserve.daemon.hosting import tenant
-from edgeserve.engine.supervisor import Engine
+from edgeserve.engine.supervision.supervisor import Engine
 from tests.support.scripted_engine import HERMES, ScriptedEngine
 
 

@@ -14,9 +14,9 @@ from edgeserve.api.dialect import Caller, Dialect, Route
 from edgeserve.api.wire import Body
 from edgeserve.chat.records import Refusal
 from edgeserve.daemon.directory import HOSTED_EMBEDDING
-from edgeserve.engine.embed_records import Input
-from edgeserve.engine.embedder import Embedder
-from edgeserve.engine.supervisor import EngineFailure
+from edgeserve.engine.embedding.embedder import Embedder
+from edgeserve.engine.embedding.records import Input
+from edgeserve.engine.supervision.supervisor import EngineFailure
 
 MAX_INPUTS = 2048
 # No real text has this many for each token. Beyond it, tokenising would only cost time and memory.

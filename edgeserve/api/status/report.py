@@ -13,7 +13,7 @@ from edgeserve.api.status.requests import requests_report
 from edgeserve.daemon.front import Front
 from edgeserve.daemon.hosting.host import Host
 from edgeserve.daemon.hosting.tenant import ChatTenant, Tenant
-from edgeserve.engine.embedder import Embedder
+from edgeserve.engine.embedding.embedder import Embedder
 from edgeserve.engine.reports import EngineStatus, KernelReport, Work
 from edgeserve.models import progress
 from edgeserve.placement.records import Plan, Wishes

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from edgeserve.daemon.hosting.tenant import Tenant
-from edgeserve.engine.embed_records import BATCH_INPUTS
-from edgeserve.engine.embedder import Embedder
+from edgeserve.engine.embedding.embedder import Embedder
+from edgeserve.engine.embedding.records import BATCH_INPUTS
 from edgeserve.engine.records import EngineOptions
 from edgeserve.engine.threads import default_threads
 from edgeserve.errors import UserError

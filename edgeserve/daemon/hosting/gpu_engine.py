@@ -7,7 +7,7 @@ from typing import Self
 
 from edgeserve.daemon.hosting.tenant import ChatTenant
 from edgeserve.engine.messages import Command, Reply
-from edgeserve.engine.process import Interrupted, Runner
+from edgeserve.engine.supervision.process import Interrupted, Runner
 from edgeserve.errors import UserError
 from edgeserve.placement.memory.gpus import after_failure
 

@@ -15,8 +15,8 @@ from edgeserve.daemon.hosting.account import Account
 from edgeserve.daemon.hosting.gpu_account import GpuAccount
 from edgeserve.daemon.hosting.placer import Placer
 from edgeserve.daemon.hosting.tenant import ChatTenant, Tenant
-from edgeserve.engine.calls import EngineGone
-from edgeserve.engine.supervisor import SHUTTING_DOWN
+from edgeserve.engine.supervision.calls import EngineGone
+from edgeserve.engine.supervision.supervisor import SHUTTING_DOWN
 from edgeserve.errors import UserError
 from edgeserve.models.library import LocalModel
 from edgeserve.placement.memory.budget import to_unload

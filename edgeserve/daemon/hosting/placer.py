@@ -14,9 +14,9 @@ from edgeserve.daemon.hosting.gpu_engine import GpuEngine
 from edgeserve.daemon.hosting.journal import Journal
 from edgeserve.daemon.hosting.planning import Survey, survey
 from edgeserve.daemon.hosting.tenant import ChatTenant, Tenant
-from edgeserve.engine.calls import EngineFailure
 from edgeserve.engine.gpu_records import GpuPlan
-from edgeserve.engine.process import EngineProcess, Interrupted, Runner
+from edgeserve.engine.supervision.calls import EngineFailure
+from edgeserve.engine.supervision.process import EngineProcess, Interrupted, Runner
 from edgeserve.errors import UserError
 from edgeserve.kv.peers.protocol import Sources
 from edgeserve.models.library import LocalModel

@@ -17,14 +17,14 @@ from edgeserve.chat.service import Chat
 from edgeserve.daemon.hosting.journal import Journal
 from edgeserve.daemon.hosting.planning import Survey
 from edgeserve.daemon.hosting.processes import resident_bytes
-from edgeserve.engine.embedder import Embedder
+from edgeserve.engine.embedding.embedder import Embedder
 from edgeserve.engine.gpu_records import GpuPlan
 from edgeserve.engine.messages import TuneGpus
-from edgeserve.engine.process import Runner
 from edgeserve.engine.records import MemoryLimit
 from edgeserve.engine.reports import EngineStatus
 from edgeserve.engine.sliding import why_it_never_slides
-from edgeserve.engine.supervisor import Engine
+from edgeserve.engine.supervision.process import Runner
+from edgeserve.engine.supervision.supervisor import Engine
 from edgeserve.errors import UserError
 from edgeserve.kv.peers.protocol import Sources
 from edgeserve.models.library import LocalModel

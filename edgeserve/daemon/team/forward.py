@@ -10,10 +10,10 @@ import httpx
 from edgeserve.chat.records import Refusal
 from edgeserve.daemon.team.setbacks import Setbacks
 from edgeserve.daemon.team.terms import MAX_BYTES, Line, Order, Text, Trouble, are_tokens
-from edgeserve.engine.calls import EngineFailure
 from edgeserve.engine.messages import Cancel, Cleared, ClearPages, Command, Generate, Reply, Report, Tokenise
-from edgeserve.engine.process import Interrupted
 from edgeserve.engine.records import Finish, ModelFacts, Token
+from edgeserve.engine.supervision.calls import EngineFailure
+from edgeserve.engine.supervision.process import Interrupted
 from edgeserve.placement.shape.records import Shape
 from edgeserve.pool.compute.borrower import OUT_OF_TOUCH
 from edgeserve.pool.pool import Pool

@@ -16,10 +16,10 @@ from edgeserve.chat.records import Refusal
 from edgeserve.daemon.front import Front
 from edgeserve.daemon.hosting.tenant import ChatTenant, Tenant
 from edgeserve.daemon.team.terms import MAX_BYTES, Line, Order, Text, Trouble, are_tokens
-from edgeserve.engine.calls import EngineFailure, EngineGone
 from edgeserve.engine.messages import Activity
 from edgeserve.engine.sliding import Window
-from edgeserve.engine.supervisor import Engine
+from edgeserve.engine.supervision.calls import EngineFailure, EngineGone
+from edgeserve.engine.supervision.supervisor import Engine
 from edgeserve.errors import UserError
 from edgeserve.models.library import LocalModel
 from edgeserve.placement.shape.reading import read_shape

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from edgeserve.engine.process import Interrupted
+from edgeserve.engine.supervision.process import Interrupted
 from edgeserve.pool.records import Peer
 
 # The time doubles with each failure, until there has been none for the longest.

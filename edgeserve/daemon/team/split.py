@@ -8,8 +8,8 @@ from typing import Self
 
 from edgeserve.daemon.team.setbacks import Setbacks
 from edgeserve.engine.messages import Command, Reply
-from edgeserve.engine.process import HUNG, EngineProcess
 from edgeserve.engine.records import EngineOptions, Remote
+from edgeserve.engine.supervision.process import HUNG, EngineProcess
 from edgeserve.errors import UserError
 from edgeserve.placement.records import Share
 from edgeserve.pool.compute.borrower import Lease, lease

@@ -10,8 +10,8 @@ from edgeserve.daemon.hosting.planning import Survey, takes_long
 from edgeserve.daemon.hosting.tenant import ChatTenant
 from edgeserve.daemon.team.offers import steady
 from edgeserve.daemon.team.team import PoolTeam
-from edgeserve.engine.calls import EngineFailure
-from edgeserve.engine.process import Interrupted
+from edgeserve.engine.supervision.calls import EngineFailure
+from edgeserve.engine.supervision.process import Interrupted
 from edgeserve.errors import UserError
 from edgeserve.placement.records import Plan
 from edgeserve.placement.replan import Patience, should_replan

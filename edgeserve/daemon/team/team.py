@@ -19,7 +19,7 @@ from edgeserve.daemon.team.offers import OFFER, Offer, is_in_use
 from edgeserve.daemon.team.outlook import Asker
 from edgeserve.daemon.team.setbacks import Setbacks
 from edgeserve.daemon.team.split import SplitEngine
-from edgeserve.engine.process import Interrupted, Runner
+from edgeserve.engine.supervision.process import Interrupted, Runner
 from edgeserve.errors import UserError
 from edgeserve.models.digests import shards_of
 from edgeserve.models.library import LocalModel

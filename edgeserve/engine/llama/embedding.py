@@ -9,7 +9,7 @@ import llama_cpp as ll
 import numpy as np
 from numpy.typing import NDArray
 
-from edgeserve.engine.embed_records import BATCH_INPUTS, BATCH_TOKENS, Input
+from edgeserve.engine.embedding.records import BATCH_INPUTS, BATCH_TOKENS, Input
 from edgeserve.engine.llama.model import Model, cause
 from edgeserve.errors import UserError
 from experts.ggml.lazy_memory import lazy_buffers

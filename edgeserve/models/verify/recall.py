@@ -13,7 +13,7 @@ from edgeserve.engine.core import Core
 from edgeserve.engine.llama import Run
 from edgeserve.engine.pace import Pace
 from edgeserve.engine.records import PAGE_TRANSIT_BYTES, EngineOptions, PromptCost
-from edgeserve.engine.residents import Residents
+from edgeserve.engine.residency.residents import Residents
 from edgeserve.errors import UserError
 from edgeserve.kv.pages import Chain
 from edgeserve.kv.tiers import Tiers

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Protocol
 
 from fastapi import APIRouter, Query, Request
 
-from edgeserve.engine import vitals
 from edgeserve.engine.records import WORKER_BYTES
+from edgeserve.engine.supervision import vitals
 from edgeserve.errors import UserError
 from edgeserve.pool.compute.terms import SECONDS_PER_HOLD, STREAM, Ask, Attach, Ending, Grant, LeaseId, State
 from edgeserve.pool.net.relay import relay

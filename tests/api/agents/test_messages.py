@@ -4,7 +4,7 @@ import anthropic
 import pytest
 
 from edgeserve.api import answers
-from edgeserve.engine.supervisor import EngineFailure
+from edgeserve.engine.supervision.supervisor import EngineFailure
 from tests.api.agents.clients import NOTE_SCHEMA, call, claude, frames, in_order
 from tests.api.daemons import user
 

@@ -6,7 +6,7 @@ from itertools import islice
 import pytest
 
 from edgeserve.api import answers
-from edgeserve.engine.supervisor import EngineFailure
+from edgeserve.engine.supervision.supervisor import EngineFailure
 from tests.api.agents.clients import NOTE_SCHEMA, call, frames, in_order
 from tests.api.daemons import user
 

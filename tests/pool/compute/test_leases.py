@@ -14,11 +14,11 @@ import pytest
 
 from edgeserve.daemon.team.setbacks import Setbacks
 from edgeserve.daemon.team.split import SplitEngine
-from edgeserve.engine import vitals
 from edgeserve.engine.messages import Generate
-from edgeserve.engine.process import Interrupted
 from edgeserve.engine.records import EngineOptions, Finish, Remote, Sampling, Token
-from edgeserve.engine.supervisor import Engine
+from edgeserve.engine.supervision import vitals
+from edgeserve.engine.supervision.process import Interrupted
+from edgeserve.engine.supervision.supervisor import Engine
 from edgeserve.errors import UserError
 from edgeserve.home import home
 from edgeserve.pool import commands

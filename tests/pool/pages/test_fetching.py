@@ -10,9 +10,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from edgeserve.engine import borrowing
 from edgeserve.engine.llama import sequences
 from edgeserve.engine.records import PromptCost
+from edgeserve.engine.residency import borrowing
 from edgeserve.kv import vault
 from edgeserve.kv.pages import NAME_BYTES
 from edgeserve.kv.peers import client

@@ -17,10 +17,10 @@ from edgeserve.daemon.team.forward import Served
 from edgeserve.daemon.team.service import serving
 from edgeserve.daemon.team.setbacks import Setbacks
 from edgeserve.daemon.team.terms import Order, Text
-from edgeserve.engine.calls import EngineFailure
 from edgeserve.engine.messages import Generate
-from edgeserve.engine.process import Interrupted
 from edgeserve.engine.records import Output, Sampling
+from edgeserve.engine.supervision.calls import EngineFailure
+from edgeserve.engine.supervision.process import Interrupted
 from edgeserve.errors import UserError
 from edgeserve.models import library
 from edgeserve.placement.records import Wishes

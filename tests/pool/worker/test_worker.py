@@ -14,7 +14,7 @@ import pytest
 
 from edgeserve.engine.llama import Context, Model, Run
 from edgeserve.engine.records import EngineOptions
-from edgeserve.engine.supervisor import Engine
+from edgeserve.engine.supervision.supervisor import Engine
 from edgeserve.pool.worker.handle import Worker
 from tests.support.tiny_models import build
 from tests.support.workers import relayed_worker

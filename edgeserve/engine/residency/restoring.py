@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from itertools import islice
 
-from edgeserve.engine.borrowing import Transfer
 from edgeserve.engine.llama import Context
-from edgeserve.engine.resident import Resident
-from edgeserve.engine.saving import Saver
+from edgeserve.engine.residency.borrowing import Transfer
+from edgeserve.engine.residency.resident import Resident
+from edgeserve.engine.residency.saving import Saver
 from edgeserve.kv.coder import Coder
 from edgeserve.kv.pages import Page
 from edgeserve.kv.routes import Costs, Layout, Route, find_route

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Iterator
 
-from edgeserve.engine.borrowing import Borrowing, Inquiry
 from edgeserve.engine.llama import Context
 from edgeserve.engine.pace import Pace
-from edgeserve.engine.resident import Resident
-from edgeserve.engine.restoring import Restorer
-from edgeserve.engine.saving import Saver
+from edgeserve.engine.residency.borrowing import Borrowing, Inquiry
+from edgeserve.engine.residency.resident import Resident
+from edgeserve.engine.residency.restoring import Restorer
+from edgeserve.engine.residency.saving import Saver
 from edgeserve.engine.sliding import Window
 from edgeserve.kv.coder import Coder
 from edgeserve.kv.pages import SHORTEST_TURN, Chain, Page

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from edgeserve.engine.batching.scheduler import Demand
 from edgeserve.engine.beam_slots import BeamSlots
 from edgeserve.engine.beams import BeamSearch
-from edgeserve.engine.borrowing import Inquiry
 from edgeserve.engine.guides import Guide
 from edgeserve.engine.llama import Run
 from edgeserve.engine.messages import TOKENS_TO_CLEAR_SUSPICION, Generate
 from edgeserve.engine.reports import Progress
-from edgeserve.engine.resident import Resident
+from edgeserve.engine.residency.borrowing import Inquiry
+from edgeserve.engine.residency.resident import Resident
 from edgeserve.engine.sampling import Sampler
-from edgeserve.engine.scheduler import Demand
 from edgeserve.engine.sliding import Window
 from edgeserve.engine.speculator import Stream
 from edgeserve.kv.pages import Chain

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
+from edgeserve.engine.batching.requests import Part, Request, Seat
+from edgeserve.engine.batching.tally import Tally
 from edgeserve.engine.beam_slots import BeamSlots
 from edgeserve.engine.beams import BeamSearch
 from edgeserve.engine.guides import GuideFault
@@ -10,10 +12,8 @@ from edgeserve.engine.llama import Context, Model
 from edgeserve.engine.logprobs import logprob
 from edgeserve.engine.messages import Failed, Reply
 from edgeserve.engine.records import Beams, Cached, Finish, Output, Token
-from edgeserve.engine.requests import Part, Request, Seat
-from edgeserve.engine.residents import Residents
+from edgeserve.engine.residency.residents import Residents
 from edgeserve.engine.sampling import Floats, Sampler
-from edgeserve.engine.tally import Tally
 
 
 class Answering:

@@ -2,7 +2,7 @@
 
 from edgeserve.engine.llama import Context
 from edgeserve.engine.pace import Pace
-from edgeserve.engine.resident import Resident
+from edgeserve.engine.residency.resident import Resident
 from edgeserve.kv.coder import Coder
 from edgeserve.kv.pages import Page
 from edgeserve.kv.reuse import History

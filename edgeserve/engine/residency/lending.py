@@ -1,7 +1,7 @@
 """Gives the daemon, for a peer, the pages that are not on the disk: those in RAM, and those still in the KV cache."""
 
 from edgeserve.engine.messages import FindPages, Piece, ReadPage
-from edgeserve.engine.residents import Residents
+from edgeserve.engine.residency.residents import Residents
 from edgeserve.kv.index import Tier
 from edgeserve.kv.pages import checkpoint_name, model_key, stored_name
 from edgeserve.kv.tiers import Tiers

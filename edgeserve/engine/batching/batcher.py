@@ -5,21 +5,21 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, wait
 from itertools import islice
 
-from edgeserve.engine import scheduler
-from edgeserve.engine.answering import Answering
+from edgeserve.engine.batching import scheduler
+from edgeserve.engine.batching.answering import Answering
+from edgeserve.engine.batching.requests import Part, Request, Seat
+from edgeserve.engine.batching.scheduler import Limits
+from edgeserve.engine.batching.tally import Tally
 from edgeserve.engine.guides import Guides
 from edgeserve.engine.llama import Context, Model
 from edgeserve.engine.messages import Admitted, Failed, Generate, Reply
 from edgeserve.engine.pace import Pace
 from edgeserve.engine.records import Cached, Finish
 from edgeserve.engine.reports import Progress
-from edgeserve.engine.requests import Part, Request, Seat
-from edgeserve.engine.resident import Resident
-from edgeserve.engine.residents import Residents
-from edgeserve.engine.scheduler import Limits
+from edgeserve.engine.residency.resident import Resident
+from edgeserve.engine.residency.residents import Residents
 from edgeserve.engine.sliding import Window
 from edgeserve.engine.speculator import Speculator, Stream
-from edgeserve.engine.tally import Tally
 from edgeserve.kv.pages import Chain
 from edgeserve.kv.routes import Layout, Route
 from experts.kernels.jobs import DECODE_TOKENS

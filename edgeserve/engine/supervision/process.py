@@ -7,10 +7,11 @@ from asyncio.subprocess import PIPE
 from collections.abc import Callable, Sequence
 from typing import Protocol, Self
 
-from edgeserve.engine import messages, vitals
+from edgeserve.engine import messages
 from edgeserve.engine.child import COMMAND, environment
 from edgeserve.engine.messages import Admitted, Cancel, ClearPages, Command, Failed, Generate, Reply, Tokenise, TuneGpus
 from edgeserve.engine.records import Cached, EngineOptions, ModelFacts, Token
+from edgeserve.engine.supervision import vitals
 from edgeserve.errors import UserError
 from edgeserve.home import home
 

@@ -7,7 +7,7 @@ from typing import IO
 
 from edgeserve.engine import messages
 from edgeserve.engine.child import leave, private_stdout, volunteer_for_killing
-from edgeserve.engine.embed_records import Embed, Frame
+from edgeserve.engine.embedding.records import Embed, Frame
 from edgeserve.engine.llama import Model
 from edgeserve.engine.llama.embedding import EmbeddingContext
 from edgeserve.engine.records import EngineOptions

@@ -9,18 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgeserve.engine import messages
-from edgeserve.engine.calls import MAX_CRASHES
-from edgeserve.engine.embed_records import BATCH_INPUTS, BATCH_TOKENS, Embed, Frame, Input, groups
-from edgeserve.engine.process import EngineProcess
+from edgeserve.engine.embedding.records import BATCH_INPUTS, BATCH_TOKENS, Embed, Frame, Input, groups
 from edgeserve.engine.records import EngineOptions
-from edgeserve.engine.supervisor import EngineFailure, file_fault
+from edgeserve.engine.supervision.calls import MAX_CRASHES
+from edgeserve.engine.supervision.process import EngineProcess
+from edgeserve.engine.supervision.supervisor import EngineFailure, file_fault
 from edgeserve.errors import UserError
 
 _CHARACTERS_AT_ONCE, _TEXTS_AT_ONCE = 2**15, 256
 
 
 class _Process(EngineProcess):
-    module = "edgeserve.engine.embed_worker"
+    module = "edgeserve.engine.embedding.main"
 
     async def ask(self, command: Frame | Embed) -> Any:
         """Raises EOFError when the process has died."""

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import islice
 
-from edgeserve.engine.borrowing import Transfer
+from edgeserve.engine.residency.borrowing import Transfer
 from edgeserve.kv.pages import Chain, Page
 from edgeserve.kv.reuse import History
 

@@ -9,8 +9,6 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Seque
 from dataclasses import replace
 from typing import Self
 
-from edgeserve.engine.calls import Call, EngineGone
-from edgeserve.engine.calls import EngineFailure as EngineFailure
 from edgeserve.engine.messages import (
     Activity,
     Admitted,
@@ -24,9 +22,11 @@ from edgeserve.engine.messages import (
     Report,
     Tokenise,
 )
-from edgeserve.engine.process import EngineProcess, Interrupted, Runner
 from edgeserve.engine.records import Cached, EngineOptions, Finish, MemoryLimit, Output, Prompt, Sampling, Token
 from edgeserve.engine.reports import EngineStatus
+from edgeserve.engine.supervision.calls import Call, EngineGone
+from edgeserve.engine.supervision.calls import EngineFailure as EngineFailure
+from edgeserve.engine.supervision.process import EngineProcess, Interrupted, Runner
 from edgeserve.kv.peers.protocol import Sources
 from experts.store.files import ModelFiles, StoreFault
 

@@ -1,0 +1,1 @@
+"""From open requests to one batch a step, and from its logits to their tokens."""

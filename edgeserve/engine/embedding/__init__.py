@@ -1,0 +1,1 @@
+"""An embedding model's process, and the daemon's handle on it."""

@@ -1,0 +1,1 @@
+"""Sequences in the KV cache, and their way to and from pages."""
