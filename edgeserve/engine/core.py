@@ -52,7 +52,6 @@ class Core(AbstractContextManager["Core"]):
             if model.gpus:
                 context.footprint.count_unified(model.gpus.unified_bytes, resident_before)
             facts = model.facts(context.tokens, context.threads)
-            self.facts = replace(facts, unlisted_bytes=context.footprint.unlisted_bytes)
             self.tiers = cleanup.enter_context(Tiers(options.cache_bytes, PAGE_TRANSIT_BYTES, context.footprint))
             pace = Pace(options.prompt_cost)
             long_rope = self.model.uses_long_rope(context.sequences.capacity)
@@ -63,14 +62,19 @@ class Core(AbstractContextManager["Core"]):
 
                 # All pages of this engine get other names, since any may be computed on top of a lossy one.
                 kv_format += f" codec {CODEC_VERSION}"
-                self.coder = open_codec(model, context, self.facts.leading_token, kv_format)
-                self.facts = replace(self.facts, kv_codec=True)
+                self.coder = open_codec(model, context, facts.leading_token, kv_format)
             self.residents = Residents(context, self.tiers, pace, kv_format, self.coder)
             self.lending = Lending(self.model.files, self.residents, self.tiers)
             self.speculator = cleanup.enter_context(open_speculator(speculation, model, context))
             self.batcher = Batcher(self.model, context, self.residents, pace, self.speculator, send)
             sliding = 0 if self.residents.layout is Layout.SNAPSHOTS else model.positions(context.sequences.capacity)
-            self.facts = replace(self.facts, most_beams=self.batcher.most_beams, sliding_tokens=sliding)
+            self.facts = replace(
+                facts,
+                most_beams=self.batcher.most_beams,
+                kv_codec=self.coder.is_lossy,
+                unlisted_bytes=context.footprint.unlisted_bytes,
+                sliding_tokens=sliding,
+            )
             cleanup.callback(self.batcher.guides.close)
             self._cleanup = cleanup.pop_all()
         self._key = model_key(self.tiers.naming_key, self.model.files, kv_format)
