@@ -10,7 +10,8 @@ from typing import Any
 from experts.ggml import abi
 from experts.ggml.abi import Address, Tensor, function
 from experts.ggml.gpu.devices import Gpu
-from experts.ggml.upload import SMALL_BYTES, upload
+from experts.ggml.offload import UnsentWeights, sole_backend
+from experts.ggml.upload import upload
 from experts.store.files import Extent
 
 
@@ -24,10 +25,7 @@ class Card(AbstractContextManager["Card"]):
         self._callbacks, self._address = abi.Callbacks(), ctypes.addressof(self.backend)
         self._cleanup = cleanup = ExitStack()
         cleanup.callback(function("ggml_backend_free", None, Address), self._address)
-        # One backend for all contexts and all its ranges of layers: ggml would cut the graph between two.
-        cleanup.enter_context(abi.swapped(self.backend, "free", self._callbacks.add(lambda _: None, None, Address)))
-        initialise = self._callbacks.add(lambda *_: self._address, Address, Address, Address)
-        cleanup.enter_context(abi.swapped(self.device, "init_backend", initialise))
+        cleanup.enter_context(sole_backend(self.device, self.backend))
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
@@ -39,13 +37,10 @@ class Card(AbstractContextManager["Card"]):
     @contextmanager
     def loading(self, most_bytes: int, extents: Mapping[str, Extent]) -> Iterator[list[tuple[Tensor, Extent]]]:
         """While llama.cpp loads a model. Large weights are only listed, and are still to be sent."""
-        unsent: list[tuple[Tensor, Extent]] = []
+        unsent = UnsentWeights(extents)
 
         def set_tensor(original: Any, buffer: int, address: int, data: int, offset: int, size: int) -> None:
-            tensor = Tensor.from_address(address)
-            if size > SMALL_BYTES and (extent := extents.get(tensor.name.decode(errors="replace"))):
-                unsent.append((tensor, extent))
-            else:
+            if not unsent.takes(Tensor.from_address(address), size):
                 original(buffer, address, data, offset, size)
 
         originals: list[tuple[abi.Buffer, int]] = []

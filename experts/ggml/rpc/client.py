@@ -11,6 +11,7 @@ import numpy as np
 
 from experts.ggml import abi
 from experts.ggml.abi import Address, Graph, Tensor, function
+from experts.ggml.offload import UnsentWeights, sole_backend
 from experts.ggml.rpc.gather import Gatherer
 from experts.ggml.upload import SMALL_BYTES, is_kept
 from experts.store.files import Extent
@@ -49,9 +50,7 @@ class Client(AbstractContextManager["Client"]):
             raise Unreachable
         self.device: int = abi.Backend.from_address(self._backend).device
         self.buffer_type: int = function("ggml_backend_dev_buffer_type", Address, Address)(self.device)
-        # The large weights that llama.cpp has loaded are only noted, and are still to be sent.
-        self.weights: list[tuple[Tensor, Extent]] = []
-        self._extents = extents
+        self.weights = UnsentWeights(extents)
         self.refused = False
         self._callbacks, self._gatherer = abi.Callbacks(), Gatherer(self._backend, self.buffer_type)
         self._graphs: set[int] = set()
@@ -61,7 +60,7 @@ class Client(AbstractContextManager["Client"]):
         cleanup.callback(self._gatherer.close)
         device, kind = abi.Device.from_address(self.device), abi.BufferType.from_address(self.buffer_type)
         # ggml keeps both for good, so they are put back as they were.
-        cleanup.enter_context(abi.swapped(device, "init_backend", self._shared_backend()))
+        cleanup.enter_context(sole_backend(device, self._quicker_backend()))
         cleanup.enter_context(self._callbacks.wrapped(kind, "alloc_buffer", self._allocate, Address, Address, c_size_t))
         if experts_only:
             takes = self._callbacks.add_vital(_goes_with_experts, c_bool, Address, Address)
@@ -79,14 +78,12 @@ class Client(AbstractContextManager["Client"]):
             _memset(tensor.address, 0, 0, 1)
         self._send(tensor.buffer, tensor.address, data, offset, size)
 
-    def _shared_backend(self) -> int:
-        """One for all contexts, and for all ranges of layers: ggml would cut the graph between two."""
-        self._shared = backend = abi.Backend.from_buffer_copy(abi.Backend.from_address(self._backend))
-        backend.free = self._callbacks.add(lambda _: None, None, Address)
+    def _quicker_backend(self) -> abi.Backend:
+        backend = abi.Backend.from_buffer_copy(abi.Backend.from_address(self._backend))
         # A worker obeys in order, so only a read need wait. The scheduler would wait before each input too.
         backend.synchronize = backend.get_tensor_async = 0
         self._callbacks.wrap(backend, "graph_compute", self._compute, c_int, Address, Address)
-        return self._callbacks.add(lambda *_: ctypes.addressof(self._shared), Address, Address, Address)
+        return backend
 
     def _allocate(self, original: Any, kind: int, size: int) -> int:
         if not (address := original(kind, size)):
@@ -106,8 +103,8 @@ class Client(AbstractContextManager["Client"]):
                 _set_later(self._backend, address, data, offset, size)
             else:
                 original(buffer, address, data, offset, size)
-        elif extent := self._extents.get(tensor.name.decode(errors="replace")):
-            self.weights.append((tensor, extent))
+        elif self.weights.takes(tensor, size):
+            return
         elif not (b"kq_mask" in tensor.name and self._gatherer.set_repetitive(tensor, data, offset, size)):
             original(buffer, address, data, offset, size)
 
