@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Annotated, Any, Protocol
 
+from cachetools import LRUCache
 from fastapi import APIRouter, Query, Request
 
 from edgeserve.engine.records import WORKER_BYTES
@@ -22,6 +23,7 @@ from edgeserve.pool.worker.handle import KEPT_BYTES, Worker
 
 # The pool notices a lost borrower much sooner, unless a firewall keeps this node from calling it.
 SECONDS_UNHELD = 15.0
+ENDINGS_KEPT = 64
 
 
 class Loan(Protocol):
@@ -116,6 +118,8 @@ class _Lender:
         self._pool, self._lend, self._closed = pool, lend, False
         # By borrower and id, so that no member reaches another's.
         self._leases: dict[tuple[str, str], _Lent] = {}
+        # A lease may end between two holds, and its borrower is still to hear why.
+        self._endings: LRUCache[tuple[str, str], Ending] = LRUCache(ENDINGS_KEPT)
 
     async def grant(self, lease: LeaseId, ask: Annotated[Ask, Query()], request: Request) -> Grant:
         if ask.engine != (own := own_versions().engine):
@@ -125,7 +129,7 @@ class _Lender:
         if not (lent := self._leases.get(key := (caller(request), lease))):
             # The process takes that much, however little is asked for.
             lent = self._leases[key] = _Lent(self._lend(key[0], max(ask.size_bytes, WORKER_BYTES)), ask)
-            lent.life.add_done_callback(lambda _: self._leases.pop(key))
+            lent.life.add_done_callback(lambda _: self._forget(key))
             if (borrower := self._pool.peer(key[0])) and borrower.alive:
                 lost = asyncio.create_task(self._pool.lost(borrower))
                 lost.add_done_callback(lambda _: lent.end("abandoned"))
@@ -134,8 +138,8 @@ class _Lender:
         return lent.granted.result() if lent.granted.done() else Grant(refusal="The request was cut.")
 
     async def hold(self, lease: LeaseId, request: Request) -> State:
-        if not (lent := self._leases.get((caller(request), lease))):
-            return State(ending="abandoned")
+        if not (lent := self._leases.get(key := (caller(request), lease))):
+            return State(ending=self._endings.get(key, "abandoned"))
         await lent.wait(lent.ending, request, SECONDS_PER_HOLD)
         return State(ending=lent.ending.result() if lent.ending.done() else None, is_still=lent.is_still)
 
@@ -150,6 +154,9 @@ class _Lender:
         if lent and lent.worker:
             with lent.worker.connect() as worker:
                 relay(stream, worker)
+
+    def _forget(self, key: tuple[str, str]) -> None:
+        self._endings[key] = self._leases.pop(key).ending.result()
 
     async def close(self) -> None:
         self._closed = True

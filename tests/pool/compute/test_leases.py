@@ -25,7 +25,7 @@ from edgeserve.pool import commands
 from edgeserve.pool.compute import borrower, lender
 from edgeserve.pool.compute.borrower import lease
 from edgeserve.pool.compute.lender import lending
-from edgeserve.pool.compute.terms import STREAM, Attach
+from edgeserve.pool.compute.terms import STREAM, Attach, State
 from edgeserve.pool.net.wire import send_record
 from edgeserve.pool.records import own_versions
 from tests.api.daemons import Home
@@ -209,6 +209,9 @@ def test_a_loss_is_known_before_the_engine_is_cut_off(tmp_path, monkeypatch, fau
             with pytest.raises(OSError):
                 socket.create_server(("127.0.0.1", int(held.endpoint.split(":")[1])))
             await until(lambda: not pool.loans)
+            if "died" in reason:
+                # As for a borrower that was between two holds.
+                assert State.model_validate_json(await held._send("POST", 60)).ending == "died"
 
     asyncio.run(main())
 
