@@ -12,7 +12,7 @@ from tests.support.tiny_models import build
 
 # A tiny model computes a prompt sooner than any peer could be asked, so it is said to be slow.
 SLOW = """
-from edgeserve.daemon import planning
+from edgeserve.daemon.hosting import planning
 from edgeserve.engine.records import PromptCost
 planning.prompt_cost_of = lambda *_: PromptCost(1000.0)
 from edgeserve.cli.main import main
