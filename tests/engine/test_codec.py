@@ -1,5 +1,6 @@
 """Lossy pages, on real llama.cpp. Random weights leave little to predict, so these models get more bits."""
 
+import json
 import shutil
 
 import numpy as np
@@ -140,15 +141,10 @@ def test_a_peers_pages_bring_their_codebook_and_stay_as_they_came(model, tmp_pat
             assert distance(asker.logits[asker.ask(following)], holder.logits[holder.ask(following)]) < 1e-3
 
 
-def test_verify_measures_each_option(model, monkeypatch, capsys):
+def test_verify_measures_the_codec(model, monkeypatch, capsys):
     monkeypatch.setattr(lossy.isolated, "call", lambda function, *arguments: function(*arguments))
     monkeypatch.setenv("EDGESERVE_THREADS", "1")
-    verify(str(model), tokens="64", lossy=True)
-    rows = {line[:16].strip(): line[16:].split() for line in capsys.readouterr().out.splitlines()[3:]}
-    assert list(rows) == ["exact", *lossy.OPTIONS]
-    exact, rounded, packed = ((float(row[0][:-1]), float(row[1])) for row in rows.values())
-    assert exact == (1, 0) and rounded[0] == 1.9 and 2.5 < packed[0] < 4
-    assert 0 < rounded[1] < 0.1 and 0 < packed[1] < 0.1
+    verify(str(model), tokens="64", as_json=True, lossy=True, context="768", only="codec")
+    cost = json.loads(capsys.readouterr().out)["options"]["--kv-codec on"]
+    assert 2.5 < cost["times_smaller"] < 4 and 0 < cost["mean_kl"] < 0.1
     assert not list(vault.stored_files())
-    with pytest.raises(UserError, match="leave out --reference"):
-        verify(str(model), reference="org/repo", lossy=True)

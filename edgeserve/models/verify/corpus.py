@@ -4,7 +4,6 @@ import importlib
 import inspect
 import tomllib
 from collections.abc import Iterator
-from itertools import chain, zip_longest
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -15,7 +14,6 @@ _MODULES = (
     *("heapq", "json.decoder", "fractions", "shlex", "statistics", "textwrap", "ipaddress", "calendar", "difflib"),
     *("csv", "argparse", "random", "configparser", "tarfile", "threading", "logging", "zipfile", "inspect", "pickle"),
 )
-_LONG_CHARACTERS = 6000
 
 
 def prose() -> Iterator[str]:
@@ -26,20 +24,17 @@ def prose() -> Iterator[str]:
 
 def code() -> Iterator[str]:
     yield from _OWN["code"]
-    sources = [inspect.getsource(importlib.import_module(name)) for name in _MODULES]
+    sources = _sources()
     # A module opens with its manual, so these start further in.
     for start in range(6000, max(map(len, sources)), 2000):
         yield from (piece for source in sources if (piece := source[start : start + 2000].partition("\n")[2]))
 
 
-def long_texts() -> Iterator[str]:
-    """Prose and code in turn, each long enough that its end depends on its beginning."""
-    manuals = {text[:200]: text for _, text in sorted(topics.items()) if len(text) > _LONG_CHARACTERS}.values()
-    sources = [inspect.getsource(importlib.import_module(name))[6000:] for name in _MODULES]
-    for start in range(0, max(map(len, sources)), _LONG_CHARACTERS):
-        for text in filter(None, chain(*zip_longest(manuals, sources))):
-            if len(piece := text[start : start + _LONG_CHARACTERS]) == _LONG_CHARACTERS:
-                yield piece
+def long_texts() -> list[str]:
+    """Prose and code, of whole documents in which little stands twice. The manual's long topics hold its short ones."""
+    manuals = sorted(topics.values(), key=len, reverse=True)
+    paragraphs = dict.fromkeys(paragraph for text in manuals for paragraph in text.strip().split("\n\n"))
+    return ["\n\n".join(paragraphs), "\n\n".join(_sources())]
 
 
 def chat() -> Iterator[Conversation]:
@@ -51,6 +46,10 @@ def chat() -> Iterator[Conversation]:
         pairs = [(f"What does Python's {name}.{member} do?", manual) for member, manual in manuals if len(manual) > 150]
         for start in range(0, len(pairs), 4):
             yield _conversation([turn for pair in pairs[start : start + 4] for turn in pair])
+
+
+def _sources() -> list[str]:
+    return [inspect.getsource(importlib.import_module(name)) for name in _MODULES]
 
 
 def _conversation(turns: list[str]) -> Conversation:

@@ -5,21 +5,20 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# Of each passage: the tokens that come from the prompt cache, and those after them whose predictions count.
-CACHED_TOKENS, SCORED_TOKENS = 768, 256
+from edgeserve.engine.records import EngineOptions
 
 
-class Work(NamedTuple):
-    text: str | None
-    tokens: int
-    haystacks: int
+class Setup(NamedTuple):
+    engine: EngineOptions
+    # Of sliding attention, which belongs to a request and not to the engine.
+    window: int | None = None
 
 
 class Reading(NamedTuple):
     # For each scored token, in nats.
     kl: NDArray[np.float64]
     surprises: NDArray[np.float64]
-    # Facts, by depth.
-    found: dict[float, int]
-    # How many times smaller than llama.cpp's state the pages were.
-    packing_ratio: float
+    # For each fact, with its depth.
+    found: list[tuple[float, bool]]
+    # How many times smaller the KV became, by packing it or by dropping tokens.
+    times_smaller: float

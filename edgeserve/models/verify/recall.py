@@ -1,121 +1,109 @@
-"""Reads texts as the server does when their beginning comes from the prompt cache. It runs in a child."""
+"""Computes a haystack as the server would: its context as a prompt, and the rest as an answer. It runs in a child."""
 
 import math
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgeserve.engine.core import Core
-from edgeserve.engine.llama import Run
+from edgeserve.engine.llama import Model, Run
 from edgeserve.engine.pace import Pace
-from edgeserve.engine.records import PAGE_TRANSIT_BYTES, EngineOptions, PromptCost
+from edgeserve.engine.records import PAGE_TRANSIT_BYTES, PromptCost
 from edgeserve.engine.residency.residents import Residents
+from edgeserve.engine.sliding import Window, why_it_cannot_slide
 from edgeserve.errors import UserError
 from edgeserve.kv.pages import Chain
 from edgeserve.kv.tiers import Tiers
-from edgeserve.models.verify import corpus, needles
-from edgeserve.models.verify.lossy_records import CACHED_TOKENS, SCORED_TOKENS, Reading, Work
+from edgeserve.models.verify import corpus
+from edgeserve.models.verify.haystacks import Haystack, Wanted, lay_out
+from edgeserve.models.verify.lossy_records import Reading, Setup
 from edgeserve.models.verify.statistics import kl_divergence, surprise
+from experts.kernels.jobs import DECODE_TOKENS
 
-_TOKENS_FOR_FACTS = 512
-
-
-class _Continued(NamedTuple):
-    cached: list[int]
-    # With one more token than is scored, since each is scored by the next.
-    following: list[int]
+# Sliding attention never cuts a prompt, so for it only this much is one, and the rest of the context is an answer.
+PROMPT_TOKENS = 32
 
 
-class _Cache:
-    """A prompt cache for one text, in RAM and apart from the user's."""
-
-    def __init__(self, core: Core) -> None:
-        self._context, self._tiers = core.context, Tiers(0, PAGE_TRANSIT_BYTES, self)
-        # At this cost, every page is worth restoring.
-        self._residents = Residents(core.context, self._tiers, Pace(PromptCost(1e3)), "", core.coder)
-
+class _Unbounded:
     def spare_bytes(self) -> int:
         return sys.maxsize
 
     def set_aside(self, size_bytes: int) -> bool:
         return True
 
-    def store(self, tokens: list[int]) -> None:
-        """Computes them, and leaves them as pages and nowhere else."""
-        self._residents.evict_all(save=False)
-        self._tiers.clear()
-        resident = self._residents.seat(Chain(b"", (), tokens), len(tokens), None)
-        while resident.length < len(tokens):
-            end = min(resident.stop, resident.length + self._context.batch_tokens)
-            self._context.decode([Run(resident.slot, resident.length, tokens[resident.length : end], 0)])
-            self._residents.advance(resident, end - resident.length)
-        self._residents.rest(resident)
-        self._residents.evict_all(save=True)
 
-    def go_on(self, stored: list[int], tokens: Sequence[int]) -> NDArray[np.float32]:
-        """The logits after each of the tokens."""
-        resident = self._residents.seat(Chain(b"", (), [*stored, *tokens]), len(stored), None)
-        self._residents.restore(resident, math.inf)
-        assert resident.length == len(stored)
-        logits = np.stack(self._context.decode([Run(resident.slot, len(stored), tokens, len(tokens))]))
-        self._residents.rest_on_prompt(resident)
+class Reader:
+    """Of one haystack, in an empty engine."""
+
+    def __init__(self, core: Core, haystack: Haystack, window: int | None) -> None:
+        self._core, self._haystack, self._window = core, haystack, Window(PROMPT_TOKENS, window)
+        self._residents = core.residents
+        if core.coder.is_lossy:
+            # Every page is kept, and at this cost every one is worth restoring.
+            tiers = Tiers(0, PAGE_TRANSIT_BYTES, _Unbounded())
+            self._residents = Residents(core.context, tiers, Pace(PromptCost(1e3)), "", core.coder)
+        self._chain = Chain(b"", (), haystack.tokens)
+        self._resident = self._residents.seat(self._chain, haystack.scored.start, None)
+        self.times_smaller = 1.0
+
+    def logits(self) -> Iterator[NDArray[np.float32]]:
+        """For each token after the context. They come from batches that our kernels compute as single tokens."""
+        core, residents, last = self._core, self._residents, self._haystack.scored.start - 1
+        while self._resident.end < last:
+            self._compute(min(last, self._resident.end + core.context.batch_tokens), with_logits=False)
+        if core.coder.is_lossy:
+            residents.rest(self._resident)
+            residents.evict_all(save=True)
+            self._resident = residents.seat(self._chain, last + 1, None)
+            residents.restore(self._resident, math.inf)
+            assert self._resident.length == last
+        self.times_smaller = core.coder.ratio * last / (last - self._resident.dropped)
+        while self._resident.end < len(self._chain) - 1:
+            yield from self._compute(min(len(self._chain) - 1, self._resident.end + DECODE_TOKENS), with_logits=True)
+        residents.drop(self._resident)
+        core.clear_pages()
+
+    def _compute(self, most: int, with_logits: bool) -> list[NDArray[np.float32]]:
+        resident, start = self._resident, self._resident.end
+        self._residents.slide(resident, self._window)
+        tokens = self._chain.tokens[start : min(most, self._window.next_drop(start))]
+        run = Run(resident.slot, start, tokens, len(tokens) * with_logits, resident.dropped)
+        logits = self._core.context.decode([run])
+        self._residents.advance(resident, len(tokens))
         return logits
 
 
-def read(options: EngineOptions, work: Work, reference: Path, is_reference: bool) -> Reading:
-    """The reference writes its logits to that file, and the others are compared with them."""
-    kl, surprises, found = [], [], dict.fromkeys(needles.DEPTHS, 0)
+def choose_haystacks(path: Path, own_text: str | None, wanted: Wanted) -> list[Haystack]:
+    with Model(path, vocabulary_only=True) as model:
+        texts = [model.tokenise([text]) for text in (corpus.long_texts() if own_text is None else [own_text])]
+        leading = model.facts(0, 0).leading_token
+        return lay_out(texts, wanted, [] if leading is None else [leading], lambda text: model.tokenise([text]))
+
+
+def read(setup: Setup, haystacks: Sequence[Haystack], reference: Path) -> Reading | None:
+    """The first reading leaves its logits in that file, for the others. None if the model cannot have the option."""
+    kl, surprises, found, is_first = [], [], [], not reference.exists()
     with (
-        Core(options, lambda _: None) as core,
-        core.context.with_outputs(SCORED_TOKENS),
-        reference.open("wb" if is_reference else "rb") as file,
+        Core(setup.engine, lambda _: None) as core,
+        core.context.with_outputs(DECODE_TOKENS),
+        reference.open("wb" if is_first else "rb") as file,
     ):
-        cache = _Cache(core)
-        for cached, following in _passages(core, work):
-            cache.store(cached)
-            for logits, token in zip(cache.go_on(cached, following[:-1]), following[1:], strict=True):
+        if setup.engine.kv_codec != core.facts.kv_codec or (setup.window and why_it_cannot_slide(core.facts)):
+            return None
+        for haystack in haystacks:
+            reader, guesses = Reader(core, haystack, setup.window), []
+            for place, logits in enumerate(reader.logits(), haystack.scored.start):
                 if not np.isfinite(logits).all():
                     raise UserError("The model's logits are not finite: try another file of this model.")
-                if is_reference:
-                    file.write(logits.data)
-                else:
-                    kl.append(kl_divergence(np.frombuffer(file.read(logits.nbytes), np.float32), logits))
-                surprises.append(surprise(logits, token))
-        ratio = core.coder.ratio
-        for text, questions in _haystacks(core, work):
-            cache.store(text)
-            for depth, asked, answer in questions:
-                guesses = cache.go_on(text, [*asked, *answer[:-1]])[-len(answer) :].argmax(1)
-                found[depth] += guesses.tolist() == answer
-        return Reading(np.array(kl), np.array(surprises), found, ratio)
-
-
-def _passages(core: Core, work: Work) -> Iterator[_Continued]:
-    leading, left = _leading(core), work.tokens
-    length = CACHED_TOKENS + SCORED_TOKENS + 1 - len(leading)
-    if work.text is None:
-        texts = (core.model.tokenise([text])[:length] for text in corpus.long_texts())
-    else:
-        tokens = core.model.tokenise([work.text])
-        if len(tokens) < length:
-            raise UserError(f"The text has only {len(tokens)} tokens: give one of {length} or more.")
-        texts = (tokens[start : start + length] for start in range(0, len(tokens), length))
-    for text in (leading + text for text in texts if len(text) == length):
-        yield _Continued(text[:CACHED_TOKENS], text[CACHED_TOKENS:][: left + 1])
-        if (left := left - SCORED_TOKENS) <= 0:
-            return
-
-
-def _haystacks(core: Core, work: Work) -> Iterator[tuple[list[int], list[needles.Question]]]:
-    filler, size = core.model.tokenise(["\n\n".join(corpus.prose())]), core.context.tokens - _TOKENS_FOR_FACTS * 2
-    for seed in range(work.haystacks):
-        text, questions = needles.plant(filler[seed * size :][:size], seed, lambda text: core.model.tokenise([text]))
-        yield _leading(core) + text, questions
-
-
-def _leading(core: Core) -> list[int]:
-    return [] if core.facts.leading_token is None else [core.facts.leading_token]
+                guesses.append(int(logits.argmax()))
+                if place in haystack.scored:
+                    expected = logits if is_first else np.frombuffer(file.read(logits.nbytes), np.float32)
+                    kl.append(kl_divergence(expected, logits))
+                    surprises.append(surprise(logits, haystack.tokens[place]))
+                    if is_first:
+                        file.write(logits.data)
+            found += haystack.found(guesses)
+        return Reading(np.array(kl), np.array(surprises), found, reader.times_smaller)

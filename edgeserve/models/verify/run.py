@@ -1,8 +1,13 @@
 """One verification, from its inputs to its report."""
 
 import math
+import os
+import shlex
+import subprocess
+import sys
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.metadata import requires
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -57,7 +62,7 @@ class Report:
 def verify(spec: str, reference_spec: str | None, text_file: Path | None, tokens: int, settings: Settings) -> Report:
     check_count(tokens)
     if not all(map(find_spec, ("torch", "transformers"))):
-        raise UserError("verify needs torch and transformers: run `pip install -e '.[verify]'` in the checkout.")
+        raise UserError(f"verify needs torch and transformers: run `{_install_command()}`.")
     text = read_text(text_file, tokens) if text_file else None
     # A model that is here but damaged should be refused before its checkpoint is downloaded.
     library.find(spec)
@@ -102,6 +107,13 @@ def read_text(path: Path, tokens: int) -> str:
             return file.read(64 * tokens)
     except UnicodeError:
         raise UserError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
+
+
+def _install_command() -> str:
+    """For this very environment, whether an installer made it or a checkout."""
+    extra = [line.partition(";")[0] for line in requires("edgeserve") or () if "'verify'" in line]
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return join([sys.executable, "-m", "pip", "install", *extra])
 
 
 def _checkpoint(spec: str, reference_spec: str | None) -> Path:

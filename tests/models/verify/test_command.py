@@ -100,8 +100,9 @@ def test_a_bare_gguf_needs_a_reference(tiny):
 
 def test_without_the_extra(tiny, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(UserError, match=r"pip install.*\[verify\]"):
+    with pytest.raises(UserError, match=r" -m pip install torch==[\d.]+ transformers`") as refusal:
         verify(tiny[0])
+    assert sys.executable in str(refusal.value)
 
 
 def test_too_little_memory_is_noticed_before_any_download(tiny, monkeypatch):
