@@ -161,6 +161,9 @@ def _model_rows(report: dict[str, Any]) -> dict[str, str]:
         rows["Store"] = places + (f"; hit rate {store['hits'] / uses:.1%}" if uses else "")
     for name, speed in report["speed"].items():
         measured = "not measured yet" if speed["measured"] is None else f"{speed['measured']:.1f} measured"
+        if speed.get("without_drafts", speed["measured"]) != speed["measured"]:
+            plain = speed["without_drafts"]
+            measured += " with drafts" + (f" and {plain:.1f} without" if plain else "")
         rows[name.title()] = f"{speed['predicted']:.1f} tok/s predicted, {measured}"
     rows["Drafts"] = _describe_drafts(report["drafts"])
     pages = report["pages"]

@@ -155,4 +155,5 @@ class Core(AbstractContextManager["Core"]):
         work = tally.decode, tally.prompt
         drafts, gpus = self.speculator.report(), self.context.gpu_report()
         activity = Activity(*counts, self.context.kernel_report(), store, *work, pages, drafts, gpus)
-        return replace(activity, timesheet=tally.timesheet, progress=self.batcher.progress())
+        progress = self.batcher.progress()
+        return replace(activity, timesheet=tally.timesheet, progress=progress, speculative=tally.speculative)

@@ -129,6 +129,7 @@ class Activity:
     gpus: GpuReport = GpuReport()
     timesheet: Timesheet = field(default_factory=Timesheet)
     progress: Sequence[Progress] = ()
+    speculative: Work = Work()
 
 
 # These mean something only to one process on this node.

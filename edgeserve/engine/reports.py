@@ -125,3 +125,5 @@ class EngineStatus:
     gpus: GpuReport = GpuReport()
     timesheet: Timesheet = field(default_factory=Timesheet)
     progress: Sequence[Progress] = ()
+    # The tokens that a lone stream kept of batches with a draft, and of the batch after each.
+    speculative: Work = Work()

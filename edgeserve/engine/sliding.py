@@ -27,6 +27,9 @@ class Window:
         """How many tokens after the prompt the one there does not see."""
         return max(0, position - self.prompt_tokens - self._kept) // self._step * self._step
 
+    def seen_at(self, position: int) -> int:
+        return position - self.dropped_at(position)
+
     def next_drop(self, position: int) -> int:
         """The next position from which fewer are seen."""
         return self.prompt_tokens + self._kept + self.dropped_at(position) + self._step

@@ -174,6 +174,7 @@ def test_drafts_are_not_timed_as_single_tokens_or_as_prompts(model):
         bench.ask(bench.turn(0, 10), 30, sampling=replace(GREEDY, logit_bias={7: 4}))
         activity = bench.core.activity()
     assert activity.decode.tokens == activity.prompt.tokens == 0 and max(end - start for [(start, end)] in noted) == 10
+    assert activity.speculative.tokens == 29 and activity.speculative.seconds > 0
 
 
 def test_a_batch_may_be_shorter_than_a_tick_of_the_clock(model, monkeypatch):

@@ -15,6 +15,7 @@ from edgeserve.daemon.hosting.host import Host
 from edgeserve.daemon.hosting.tenant import ChatTenant, Tenant
 from edgeserve.engine.embedding.embedder import Embedder
 from edgeserve.engine.reports import EngineStatus, KernelReport, Work
+from edgeserve.engine.sliding import Window
 from edgeserve.models import progress
 from edgeserve.placement.records import Plan, Wishes
 from edgeserve.placement.shape.records import Shape
@@ -133,7 +134,8 @@ def _experts(kernels: KernelReport, shape: Shape) -> dict[str, Any]:
 
 def _token(tenant: ChatTenant, plan: Plan, engine: EngineStatus) -> dict[str, Any]:
     """What is predicted for a token of the streams that run now, or else for one like those so far."""
-    lengths = [one.prompt_tokens + one.generated_tokens for one in engine.progress if one.generated_tokens]
+    window, streams = tenant.survey.wishes.window, [one for one in engine.progress if one.generated_tokens]
+    lengths = [Window(one.prompt_tokens, window).seen_at(one.prompt_tokens + one.generated_tokens) for one in streams]
     usual = engine.decode.positions // engine.decode.tokens if engine.decode.tokens else plan.short.used_tokens
     position = min(max(1, sum(lengths) // len(lengths) if lengths else usual), plan.context_tokens)
     seconds, miss_share = tenant.survey.token_seconds(plan, position), tenant.survey.forecast(plan, position).miss_share
@@ -143,11 +145,15 @@ def _token(tenant: ChatTenant, plan: Plan, engine: EngineStatus) -> dict[str, An
 def _speeds(tenant: ChatTenant, plan: Plan, engine: EngineStatus) -> dict[str, dict[str, float | None]]:
     """Predicted for as much context as the measured tokens had, so that the two can be compared."""
 
-    def beside(work: Work, predicted: float) -> dict[str, float | None]:
-        return {"predicted": predicted, "measured": work.tokens / work.seconds if work.seconds else None}
+    def rate(work: Work) -> float | None:
+        return work.tokens / work.seconds if work.seconds else None
 
     decode, prompt = engine.decode, engine.prompt
     after = tenant.survey.forecast(plan, decode.positions / decode.tokens) if decode.tokens else plan.short
     # A prompt is twice as long as its average position.
     of = tenant.survey.forecast(plan, 2 * prompt.positions / prompt.tokens) if prompt.tokens else plan.short
-    return {"decode": beside(decode, after.decode.tokens_per_s), "prompt": beside(prompt, of.prompt.tokens_per_s)}
+    measured = {"measured": rate(decode + engine.speculative), "without_drafts": rate(decode)}
+    return {
+        "decode": {"predicted": after.decode.tokens_per_s, **measured},
+        "prompt": {"predicted": of.prompt.tokens_per_s, "measured": rate(prompt)},
+    }

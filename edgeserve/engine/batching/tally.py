@@ -16,11 +16,11 @@ _SHORTEST_TIMED_PROMPT = 64
 class Tally:
     def __init__(self, context: Context) -> None:
         self._kernels = context.kernels
-        self.decode = self.prompt = Work()
+        self.decode = self.prompt = self.speculative = Work()
         # The first is for other threads, and has all of a step or none of it.
         self.timesheet, self._open_sheet = Timesheet(), Timesheet()
         self.widest_batch = self.prompt_tokens = self.cached_tokens = 0
-        self.last_seconds, self._had_draft = 0.0, False
+        self.last_seconds, self._had_draft, self._is_speculative = 0.0, False, False
 
     @contextmanager
     def timing(self, runs: Sequence[Run], pace: Pace) -> Iterator[None]:
@@ -32,6 +32,8 @@ class Tally:
         spans = [(seen := run.position - run.dropped, seen + len(run.tokens)) for run in runs]
         self.last_seconds, had_draft = seconds, self._had_draft
         self._had_draft = any(run.outputs > 1 for run in runs)
+        is_lone_stream = len(runs) == 1 and runs[0].outputs == len(runs[0].tokens)
+        self._is_speculative = is_lone_stream and (had_draft or self._had_draft)
         # Neither a draft nor the change of graph after one tells how fast a prompt or a single token is.
         if self._had_draft:
             return
@@ -44,6 +46,8 @@ class Tally:
             self.prompt += work
 
     def end_step(self, accepted_tokens: int, drafting_seconds: float) -> None:
+        if self._is_speculative:
+            self.speculative += Work(1 + accepted_tokens, seconds=self.last_seconds + drafting_seconds)
         sheet = self._open_sheet
         sheet.tokens += accepted_tokens
         sheet.stream_seconds += drafting_seconds
