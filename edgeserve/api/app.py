@@ -1,8 +1,9 @@
 """The routes."""
 
 import asyncio
+import json
 import time
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -77,7 +78,7 @@ def create_app(front: Front, access: Access) -> FastAPI:
 
     @app.get("/openapi.json")
     async def description() -> Response:
-        return JSONResponse(openapi.document(ROUTES))
+        return Response(await asyncio.to_thread(_description), media_type="application/json")
 
     async def post(route: Route[Any], http: Request) -> Response:
         body = await asyncio.to_thread(parse, await http.body(), route.shape)
@@ -91,6 +92,11 @@ def create_app(front: Front, access: Access) -> FastAPI:
     app.include_router(release.routes(front))
     app.include_router(pool.routes(front))
     return app
+
+
+@cache
+def _description() -> bytes:
+    return json.dumps(openapi.document(ROUTES)).encode()
 
 
 async def _refused(http: Request, error: Failure) -> Response:

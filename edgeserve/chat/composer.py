@@ -1,7 +1,6 @@
 """From a request to its prompt and its constraint. `Renderer` runs this module as a child process."""
 
 import faulthandler
-import gc
 import os
 import secrets
 import sys
@@ -11,6 +10,7 @@ from datetime import date
 from functools import cache, partial
 from pathlib import Path
 
+from edgeserve import collector
 from edgeserve.chat.conversation import Habits, variables
 from edgeserve.chat.formats import choose, thinking_is_open
 from edgeserve.chat.formats.records import Thinking
@@ -102,7 +102,7 @@ def _thoughts_apart(message: Message, marks: Thinking | None) -> Message:
 def _serve() -> None:
     """Answers jobs until the daemon closes the pipe. A job with no request only compiles and probes the template."""
     source, facts, seconds = read(sys.stdin.buffer)
-    gc.freeze()
+    collector.settle()
     composer, markers = cache(lambda: Composer(source, facts)), cache(lambda: Markers(facts.control_tokens, (), ""))
 
     def answer(request: ChatRequest | None, day: date) -> Rendered:

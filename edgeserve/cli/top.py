@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from edgeserve import collector
 from edgeserve.errors import UserError
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ def top(light: Light = None) -> None:
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise UserError("`top` needs a terminal: for a script, use `edgeserve status --json`.")
     import asyncio
-    import gc
 
     from edgeserve.up.signals import on_stop_signals
     from tui.app import Dashboard
@@ -35,8 +35,7 @@ def top(light: Light = None) -> None:
         await dashboard.run_async(mouse=False)
         return dashboard.return_code
 
-    # Else each full collection would walk all that was imported, on a core that the engine wants.
-    gc.freeze()
+    collector.settle()
     sys.exit(asyncio.run(run(Dashboard(locate, light))))
 
 

@@ -1,12 +1,12 @@
 """Starts the pool when that no longer slows `up`, or when it is needed. If it cannot start, local serving goes on."""
 
 import asyncio
-import gc
 import logging
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import TYPE_CHECKING
 
+from edgeserve import collector
 from edgeserve.daemon.hosting.journal import Journal
 from edgeserve.errors import UserError
 from edgeserve.home import unwritable
@@ -52,7 +52,7 @@ class Pooling:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._wanted.wait(), SECONDS_TO_HOLD_BACK)
             async with run_pool() as self.pool:
-                gc.freeze()
+                collector.settle()
                 self._settled.set()
                 await self._journal.follow(self.pool)
         except UserError as error:

@@ -1,6 +1,5 @@
 """The engine process: commands arrive on stdin, and replies leave on stdout."""
 
-import gc
 import sys
 import threading
 import time
@@ -9,6 +8,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import IO
 
+from edgeserve import collector
 from edgeserve.engine import messages
 from edgeserve.engine.batching.batcher import Replies
 from edgeserve.engine.child import leave, private_stdout, volunteer_for_killing
@@ -51,8 +51,7 @@ class Worker:
         threading.Thread(target=self._listen, daemon=True).start()
         try:
             self._core = Core(options, self._send)
-            # Else each full collection would walk all that has been imported, in the middle of a batch.
-            gc.freeze()
+            collector.settle()
             self._send([(0, self._core.facts)])
             while self._obey():
                 self._core.step()

@@ -1,7 +1,6 @@
 """The daemon's life: get the model, load it, serve, and leave nothing behind."""
 
 import asyncio
-import gc
 import importlib
 import logging
 import signal
@@ -12,7 +11,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
-from edgeserve import progress
+from edgeserve import collector, progress
 from edgeserve.daemon.access.claim import key_file
 from edgeserve.daemon.access.doors import Door
 from edgeserve.daemon.access.token import read_token
@@ -80,8 +79,7 @@ async def _live(settings: Settings, doors: Sequence[Door], describe_ready: Descr
         if not stop.is_set():
             model = await loading
             await opening
-            # Else a long request sets off a collection that walks all that was imported, and every stream waits.
-            gc.freeze()
+            collector.settle()
             tenant = host.tenants.get(model.path) if model else None
             # In one write, which `up --detach` passes on.
             sys.stdout.write(describe_ready(model, tenant.plan if isinstance(tenant, ChatTenant) else None))

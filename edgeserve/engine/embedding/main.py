@@ -5,6 +5,7 @@ import threading
 from queue import SimpleQueue
 from typing import IO
 
+from edgeserve import collector
 from edgeserve.engine import messages
 from edgeserve.engine.child import leave, private_stdout, volunteer_for_killing
 from edgeserve.engine.embedding.records import Embed, Frame
@@ -37,6 +38,7 @@ def _work(replies: IO[bytes]) -> None:
     except UserError as error:
         send(messages.Failed(str(error)))
         return
+    collector.settle()
     send(model.facts(options.context_tokens, options.threads))
     while command := commands.get():
         send(context.embed(command.inputs) if isinstance(command, Embed) else list(map(context.frame, command.inputs)))

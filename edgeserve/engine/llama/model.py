@@ -17,7 +17,6 @@ from edgeserve.engine.llama.gpus import Gpus
 from edgeserve.engine.llama.split import Split
 from edgeserve.engine.records import ModelFacts, Prompt, Remote
 from edgeserve.errors import UserError
-from edgeserve.gguf_header import read_header
 from edgeserve.shards import shard_names
 from experts.ggml import abi
 from experts.ggml.device import DEVICE
@@ -61,6 +60,9 @@ def quantise(source: Path, target: Path, quant: str) -> None:
 
 def _layers_of(path: Path) -> tuple[int, int]:
     """How many there are, and the last that is not for drafts."""
+    # Late: only a model with GPUs or workers needs the library.
+    from edgeserve.gguf_header import read_header
+
     metadata = read_header(path).metadata
     family = metadata.get("general.architecture")
     counts = (metadata.get(f"{family}.{key}") for key in ("block_count", "nextn_predict_layers"))

@@ -5,6 +5,7 @@ import sys
 import threading
 from queue import SimpleQueue
 
+from edgeserve import collector
 from edgeserve.engine.child import leave, volunteer_for_killing
 from edgeserve.engine.kernels import open_launcher
 from edgeserve.engine.records import WORKER_BYTES
@@ -45,6 +46,7 @@ def main(budget_bytes: int, threads: int, kept_bytes: int) -> None:
         shelf, threads = Shelf.opened(kept_bytes), threads or default_threads()
         daemon, launcher = Daemon(shelf), open_launcher(threads)
         rewriter = Rewriter(launcher, Trials(launcher.library).approves) if launcher else None
+        collector.settle()
         Server(budget_bytes - WORKER_BYTES, shelf, daemon.next_client).run(rewriter, threads)
     except Exception:
         sys.excepthook(*sys.exc_info())
