@@ -1,11 +1,14 @@
-import gc
 import os
 import subprocess
 import sys
+import time
+from dataclasses import replace
 
 import pytest
 from hypothesis import settings
 from platformdirs import user_cache_path
+
+from edgeserve import collector
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -39,14 +42,22 @@ LONGEST_FIRST = [
 ]
 
 
+def pytest_configure(config):
+    """No test needs fresh rates, and each that found them due would measure for seconds."""
+    from edgeserve.placement.profile import shelf
+
+    for file in [] if hasattr(config, "workerinput") else KERNEL_CACHE.glob("profile/*.json"):
+        if ledger := shelf.load(file):
+            shelf.save(file, replace(ledger, measured_at=time.time()))
+
+
 def pytest_collection_modifyitems(items):
     def rank(item):
         starts = (item.nodeid.startswith(f"tests/{start}") for start in [*LONGEST_FIRST, ""])
         return next((index for index, matches in enumerate(starts) if matches), 0)
 
     items.sort(key=rank)
-    # Else each full collection walks all that torch and the SDKs have imported.
-    gc.freeze()
+    collector.settle()
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import ssl
 import subprocess
 import sys
 import time
@@ -14,13 +15,17 @@ from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = (sys.executable, "-m", "edgeserve")
 PATIENCE_SECONDS = 120
+# Else each client reads all the system's authorities.
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
+        waited = time.monotonic() - start
+        assert waited < PATIENCE_SECONDS, "the condition never held"
+        # Each look takes a core from what is waited for.
+        time.sleep(min(0.05 + waited / 10, 0.3))
     return result
 
 
@@ -91,12 +96,12 @@ class Home:
 class Daemon:
     def __init__(self, home, process, url, said=""):
         self.home, self.process, self.said, self.url = home, process, said, url
-        self.http = httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE_SECONDS)
+        self.http = httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE_SECONDS, verify=_TLS)
         self.sdk = openai.OpenAI(
             base_url=f"{url}/v1",
             api_key="unused",
             max_retries=0,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
+            http_client=openai.DefaultHttpxClient(trust_env=False, verify=_TLS),
             _strict_response_validation=True,
         )
 

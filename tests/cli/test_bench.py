@@ -7,6 +7,7 @@ from edgeserve.cli.bench.command import describe_report
 from edgeserve.cli.bench.measure import Answer, Plan, Run, Server, calibrate, measure, speeds
 from edgeserve.errors import UserError
 from tests.api.daemons import serving
+from tests.support.tiny_models import build
 
 
 def test_cached_tokens_and_the_first_token_do_not_count():
@@ -49,9 +50,9 @@ def test_runs_alternate_and_both_servers_get_the_same_fresh_prompts(monkeypatch)
     assert result["prompt_speed"]["ratio"] == result["decode_speed"]["ratio"] == {"median": 2, "min": 2, "max": 2}
 
 
-def test_against_a_real_server(granite, tmp_path):
-    with serving(tmp_path / "node", granite, "--context", "1k") as daemon:
-        options = ("--prompt", "128", "--tokens", "8", "--runs", "1", "--json")
+def test_against_a_real_server(tmp_path):
+    with serving(tmp_path / "node", build("qwen3moe", tmp_path / "tiny.gguf")) as daemon:
+        options = ("--prompt", "128", "--tokens", "200", "--runs", "1", "--json")
         result = daemon.home.run("bench", "--against", f"{daemon.url}/v1/", *options)
     assert result.stderr == ""
     report = json.loads(result.stdout)

@@ -1,11 +1,12 @@
 import json
 import re
-import subprocess
-import sys
 
 import pytest
+from typer.testing import CliRunner
 
+from edgeserve.cli.main import app
 from edgeserve.engine.llama import quantise
+from edgeserve.errors import UserError
 from edgeserve.sizes import byte_count
 from tests.models.mock_hub import serving
 from tests.models.samples import contents
@@ -28,20 +29,17 @@ def builds(tmp_path_factory):
 
 
 def run(*arguments):
-    command = [sys.executable, "-m", "edgeserve.cli.main", "plan", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    return CliRunner().invoke(app, ["plan", *map(str, arguments)], catch_exceptions=False)
 
 
 def report(*arguments):
-    result = run(*arguments, "--json")
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+    return json.loads(run(*arguments, "--json").stdout)
 
 
 def refusal(*arguments):
-    result = run(*arguments)
-    assert (result.returncode, result.stdout) == (1, "") and "Traceback" not in result.stderr
-    return result.stderr.splitlines()[-1]
+    with pytest.raises(UserError) as raised:
+        run(*arguments)
+    return str(raised.value)
 
 
 def ram_bytes(plan):

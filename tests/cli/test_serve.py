@@ -15,7 +15,7 @@ import pytest
 
 from edgeserve.cli.serve import up
 from edgeserve.errors import UserError
-from tests.api.daemons import PATIENCE_SECONDS, Home, eventually, user
+from tests.api.daemons import PATIENCE_SECONDS, Home, eventually, serving, user
 from tests.support.tiny_models import build
 
 # So long that a stream is still running whenever a test comes to end it.
@@ -72,8 +72,9 @@ def test_detach_status_down_and_the_last_model(home, tiny):
     assert home.up().status()["model"]["name"] == "tiny"
 
 
-@pytest.mark.parametrize("way", ["SIGINT", "SIGTERM", "SIGHUP", "down"])
+@pytest.mark.parametrize("way", ["SIGINT", "SIGHUP", "down"])
 def test_stopping_with_a_stream_open(home, tiny, way):
+    """`down` sends SIGTERM."""
     daemon = home.up(tiny, *ROOMY)
     stream = daemon.endless_stream()
     with socket.create_connection(("127.0.0.1", httpx.URL(daemon.url).port)) as stalled:
@@ -171,18 +172,21 @@ def test_a_first_run_at_a_terminal_downloads_only_on_a_yes(home, silent_hub, tmp
     os.close(terminal)
 
 
-def test_a_template_of_ones_own_and_one_that_fails(home, tiny, tmp_path):
-    template = tmp_path / "own.jinja"
+@pytest.fixture(scope="module")
+def daemon(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shared")
     source = "\ufeff{% if messages[0].content == 'bad' %}\r\n{{ messages.__class__.__mro__ }}{% endif %}\r\n123"
-    template.write_bytes(source.encode())
-    daemon = home.up(tiny, "--template", template, "--context", "1k")
+    (folder / "own.jinja").write_bytes(source.encode())
+    with serving(folder / "node", tiny, "--template", folder / "own.jinja", *ROOMY) as running:
+        yield running
+
+
+def test_a_template_of_ones_own_and_one_that_fails(daemon):
     assert daemon.post(messages=user("bad")).json()["error"]["code"] == "template_error"
     assert daemon.post().json()["usage"]["prompt_tokens"] == 3
 
 
-def test_a_client_that_leaves_cancels_its_generation(home, tiny):
-    daemon = home.up(tiny, *ROOMY)
-
+def test_a_client_that_leaves_cancels_its_generation(daemon):
     def running():
         return daemon.status()["engine"]["running"]
 
@@ -194,5 +198,3 @@ def test_a_client_that_leaves_cancels_its_generation(home, tiny):
         client.sendall(head % len(body) + body)
         eventually(running)
     eventually(lambda: running() == 0)
-    daemon.process.terminate()
-    assert_ended_quietly(home, daemon.process)

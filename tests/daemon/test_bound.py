@@ -26,11 +26,11 @@ def resident_bytes(processes):
 @contextmanager
 def watching(daemon):
     """Gives a list that fills with the summed resident memory of the daemon and its children."""
-    family, seen, done = psutil.Process(daemon.process.pid), [], threading.Event()
+    family, seen, done = daemon.home.processes(), [], threading.Event()
 
     def watch():
         while not done.wait(0.02):
-            seen.append(resident_bytes([family, *family.children(recursive=True)]))
+            seen.append(resident_bytes(family))
 
     watcher = threading.Thread(target=watch)
     watcher.start()
@@ -116,7 +116,7 @@ def test_memory_follows_the_bound_and_the_owner_and_the_answer_stays_the_same(ho
     leave_free(4000 * MB)
     home.command = (sys.executable, Path(__file__).with_name("crowded.py"))
     home.env["ROOM_FILE"] = str(tmp_path / "room")
-    daemon = home.up(granite, "--memory", "800MB", "--context", "1k", "--threads", "2")
+    daemon = home.up(granite, "--memory", "800MB", "--context", "1k")
 
     def answer():
         return daemon.post(messages=user("Name a city."), temperature=0, max_tokens=8).json()["choices"]

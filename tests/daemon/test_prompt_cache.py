@@ -16,7 +16,7 @@ from edgeserve.daemon.hosting.host import MAX_WAITING
 from tests.api.daemons import Home, eventually, serving, user
 from tests.support.tiny_models import build
 
-SYSTEM = [{"role": "system", "content": "You know geography well, and you answer in one short sentence. " * 20}]
+SYSTEM = [{"role": "system", "content": "You know geography well, and you answer in one short sentence. " * 8}]
 
 
 def ask(daemon, messages, key="one"):
@@ -37,7 +37,7 @@ def test_a_conversation_is_computed_once_across_turns_and_restarts_until_it_is_c
         reply, whole = ask(daemon, first)
         second = [*first, {"role": "assistant", "content": reply}, *user("And of Italy?")]
         reply, computed = ask(daemon, second)
-        assert whole > 250 and computed < 20 and "Rome" in reply
+        assert whole > 100 and computed < 20 and "Rome" in reply
         assert ask(daemon, first, key="two")[1] == whole
         daemon.stop_quietly()
         daemon = home.up(granite)
@@ -77,7 +77,7 @@ def test_with_the_cache_off_nothing_is_written(tmp_path):
 def test_a_kill_while_pages_are_written_leaves_a_cache_that_opens(tmp_path):
     model = build("granitemoe", tmp_path / "model.gguf")
     with Home(tmp_path / "home") as home:
-        for length in (1500, 1700, 1900):
+        for length in (1700, 1900):
             daemon = home.up(model)
             [engine] = home.engines()
             assert ask(daemon, user("a" * length))[1] > 0

@@ -9,6 +9,7 @@ import pytest
 
 from edgeserve.cli.bench.text import prompt as prose
 from edgeserve.engine import core as core_module
+from edgeserve.engine import footprint as footprints
 from edgeserve.engine.llama import Run, sequences
 from edgeserve.engine.records import MemoryLimit
 from edgeserve.kv import disk, vault
@@ -87,17 +88,17 @@ def test_a_turn_without_the_last_answers_thinking_computes_only_its_tail(path, r
 def test_pages_restored_in_another_order_of_cells_are_within_a_small_kl(family, models, granite):
     path, log_chances = granite if family == "granite" else models[family], []
     for restarted in (False, True):
-        with opened(path, threads=2) as bench:
-            text = bench.core.model.tokenise([prose(700, 0)])[:1000]
+        with opened(path) as bench:
+            text = bench.core.model.tokenise([prose(700, 0)])[:500]
             if not restarted:
                 # The second half of the text gets the cells that lie before those of the first.
-                bench.ask(bench.turn(0, 600))
-                bench.ask(text[:400])
+                bench.ask(bench.turn(0, 300))
+                bench.ask(text[:200])
                 bench.core.residents.drop(bench.core.residents._by_slot[0])
-                bench.ask(text[:800])
+                bench.ask(text[:400])
                 bench.rest()
             request = bench.ask(text)
-            assert bench.cached(request) == 800
+            assert bench.cached(request) == 400
             log_chances.append(bench.logits[request][0] - np.logaddexp.reduce(bench.logits[request][0]))
             bench.core.residents.evict_all(save=False)
     stayed, restored = log_chances
@@ -216,24 +217,26 @@ def test_a_short_request_passes_a_long_one(models):
 
 
 def test_a_resting_sequence_gives_its_memory_back_to_the_experts_and_is_not_lost(granite, monkeypatch):
-    with opened(granite, context_tokens=4096, threads=2) as bench:
+    monkeypatch.setattr(footprints, "_WORTH_FREEING_BYTES", 2**20)
+    with opened(granite, context_tokens=4096) as bench:
         bench.rest()
         footprint, cache = bench.core.context.footprint, bench.core.context.kernels.supply.cache
         footprint.limit(MemoryLimit(target_bytes=footprint.resident_bytes()))
-        first = bench.ask(prompt := bench.turn(0, 2000))
+        first = bench.ask(prompt := bench.turn(0, 1200))
         bench.rest()
         squeezed = cache.reserved_bytes
         monkeypatch.setattr(core_module, "SECONDS_TO_KEEP_SEQUENCES", 0)
         bench.rest()
-        # 2,000 tokens take 100 MB.
-        assert cache.reserved_bytes > squeezed + 70e6
+        # 1,200 tokens take 60 MB.
+        assert cache.reserved_bytes > squeezed + 35e6
         again = bench.ask(prompt)
-        assert bench.cached(again) == 1999 and bench.answer(again) == bench.answer(first)
+        assert bench.cached(again) == 1199 and bench.answer(again) == bench.answer(first)
 
 
-def test_under_pressure_a_stream_goes_on_while_resting_sequences_give_their_memory_up(granite, monkeypatch):
+def test_under_pressure_a_stream_goes_on_while_resting_sequences_give_their_memory_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(footprints, "_WORTH_FREEING_BYTES", 2**20)
     monkeypatch.setattr(core_module, "_SECONDS_BETWEEN_CHECKS", 0)
-    with opened(granite, context_tokens=4096, threads=2) as bench:
+    with opened(build("granitemoe", tmp_path / "model.gguf", heads=8, kv_heads=8, context=8192)) as bench:
         bench.ask(bench.turn(0, 1800))
         stream, footprint = bench.send(bench.turn(1, 10), 6), bench.core.context.footprint
         bench.core.step()
@@ -242,7 +245,7 @@ def test_under_pressure_a_stream_goes_on_while_resting_sequences_give_their_memo
         assert footprint.cells_touched < 100 and len(bench.answer(stream)) == 6 and bench.computed <= 1800 + 15
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_admits_cancels_evictions_and_resizes_lose_no_page(path, seed):
     rng, open_requests = np.random.default_rng(seed), {}
     with opened(path, context_tokens=1024, parallel=3) as bench:

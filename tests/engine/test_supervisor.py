@@ -30,7 +30,7 @@ def path(tmp_path):
 
 @asynccontextmanager
 async def running(path, **options):
-    engine = await Engine.start(EngineOptions(path, **options))
+    engine = await Engine.start(EngineOptions(path, **{"threads": 1} | options))
     try:
         async with asyncio.timeout(120):
             yield engine
@@ -77,8 +77,8 @@ async def test_requests_that_outgrow_the_cache_together_take_turns(path):
 
 async def test_streams_go_on_unchanged_when_the_engine_is_killed(path):
     async with running(path) as engine:
-        whole = [await answer(engine, [i], 2000) for i in (7, 8)]
-        resumed = await asyncio.gather(answer(engine, [7], 2000, lambda: kill(engine)), answer(engine, [8], 2000))
+        whole = await asyncio.gather(*(answer(engine, [i], 800) for i in (7, 8)))
+        resumed = await asyncio.gather(answer(engine, [7], 800, lambda: kill(engine)), answer(engine, [8], 800))
         assert resumed == whole and (await engine.status()).restarts == 1
 
 
@@ -162,8 +162,8 @@ async def test_the_cache_shrinks_within_a_stream_and_grows_back(granite):
 
     async with running(granite, context_tokens=1024) as engine:
         full = await settled(lambda store: not store.ssd_bytes)
-        whole, events = await greedy(engine, [5, 6, 7], 60), []
-        async for event in engine.generate([5, 6, 7], Sampling(0, ignore_eos=True), 60):
+        whole, events = await greedy(engine, [5, 6, 7], 24), []
+        async for event in engine.generate([5, 6, 7], Sampling(0, ignore_eos=True), 24):
             if not events:
                 engine.limit_memory(MemoryLimit(target_bytes=full - 400_000_000))
             events.append(event)

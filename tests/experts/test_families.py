@@ -34,7 +34,7 @@ def operations(monkeypatch):
 
 
 def logits(path, batch_tokens, **options):
-    with Model(path) as model, Context(model, EngineOptions(path, **{"threads": 2} | options)) as context:
+    with Model(path) as model, Context(model, EngineOptions(path, **{"threads": 1} | options)) as context:
         return context.logits(TOKENS, batch_tokens), context.kernel_report()
 
 

@@ -6,6 +6,7 @@ from gguf import GGUFReader
 
 from edgeserve.engine.llama import Context, Model
 from edgeserve.engine.records import EngineOptions
+from tests.support import tiny_models
 from tests.support.tiny_models import FAMILIES, build
 
 TEXT = "The quick brown fox jumps over the lazy dog: ñ鹤🦉"
@@ -33,7 +34,8 @@ def test_each_loads_and_depends_on_its_experts_and_attention(family, tmp_path):
         assert (logits_of(path) - logits).std() > 0.15 * logits.std(), ending
 
 
-def test_shapes_can_be_chosen_and_the_seed_decides_the_weights(tmp_path):
+def test_shapes_can_be_chosen_and_the_seed_decides_the_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(tiny_models, "_MOST_KEPT_BYTES", 0)
     shape = {"layers": 1, "width": 512, "head_size": 128, "experts": 9, "expert_width": 256, "vocabulary_size": 2000}
     paths = [build("qwen3moe", tmp_path / f"{i}.gguf", "Q8_0", seed=i // 2, **shape) for i in range(3)]
     assert paths[0].read_bytes() == paths[1].read_bytes() != paths[2].read_bytes()

@@ -1,17 +1,21 @@
 """Small seeded random GGUF models, which together have each form of expert block that llama.cpp builds."""
 
+import hashlib
 import math
+import os
 import shutil
 import string
 import tempfile
 import zlib
 from contextlib import closing
 from dataclasses import replace
+from importlib.metadata import version
 from itertools import count, islice, product
 from pathlib import Path
 
 import gguf
 import numpy as np
+from platformdirs import user_cache_path
 
 from tests.support.tiny_families import FAMILIES
 
@@ -24,19 +28,25 @@ TEMPLATE = (
 )
 # Attention and routing that have clear favourites, and experts that weigh as much as the rest.
 GAINS = {"attn_q.weight": 1.5, "ffn_gate_inp.weight": 2, "down_exps.weight": 2}
-# Quantising takes a second or more, so each small model is made once.
-_MOST_KEPT_BYTES = 10**7
-_store, _built = tempfile.TemporaryDirectory(), {}
+# Quantising takes a second or more, so models are kept between runs, for as long as what makes them stays the same.
+_MOST_KEPT_BYTES = 10**8
+_KEPT = user_cache_path("edgeserve") / "tests/tiny"
+_SOURCES = [Path(__file__).with_name(name).read_bytes() for name in ("tiny_models.py", "tiny_families.py")]
 
 
 def build(family, path, quant="Q4_K_M", *, seed=0, **shape):
     """Writes the model and returns its path. Keywords are fields of Shape; the makers of gpt-oss use MXFP4_MOE."""
     shape = replace(FAMILIES[family].shape, **shape)
-    if (key := (family, quant, seed, repr(shape))) in _built:
-        return Path(shutil.copy(_built[key], path))
+    # Tests add families of their own, so the name is not enough.
+    layout = FAMILIES[family].keys(shape), tensor_sizes(FAMILIES[family], shape)
+    recipe = family, layout, quant, seed, shape, _SOURCES, version("llama-cpp-python")
+    kept = _KEPT / hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]
+    if kept.exists():
+        return Path(shutil.copy(kept, path))
     path = _write(FAMILIES[family], Path(path), quant, seed, shape)
     if path.stat().st_size <= _MOST_KEPT_BYTES:
-        _built[key] = shutil.copy(path, Path(_store.name, str(len(_built))))
+        _KEPT.mkdir(parents=True, exist_ok=True)
+        Path(shutil.copy(path, kept.with_suffix(f".{os.getpid()}"))).replace(kept)
     return path
 
 

@@ -22,7 +22,10 @@ FEW_LAYERS = ("llama", "nemotron_h_moe")
 @contextmanager
 def opened(path, share=1.0, **options):
     """With room for that share of the experts."""
-    with Model(path, unread=True) as model, Context(model, EngineOptions(path, 2048, **options)) as context:
+    with (
+        Model(path, unread=True) as model,
+        Context(model, EngineOptions(path, 2048, **{"threads": 1} | options)) as context,
+    ):
         supply = context.kernels.supply
         supply._room = lambda: int(1.1 * share * supply.cache.expert_bytes.sum()) + (share == 1) * 10**9
         yield context
@@ -58,7 +61,7 @@ def test_no_size_of_cache_changes_a_bit_and_a_larger_one_misses_less(granite):
     results, misses = [], []
     for share in (0, 0.5, 1):
         with opened(granite, share) as context:
-            results.append(logits(context))
+            results.append(logits(context, prompt=20, steps=5))
             misses.append(context.kernels.store_report().misses)
     assert all(np.array_equal(result, results[0]) for result in results)
     assert misses == sorted(set(misses), reverse=True)

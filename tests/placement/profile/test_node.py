@@ -81,11 +81,13 @@ def test_it_is_kept_and_the_reader_loads_no_engine(model, profile, measured):
     [{"format": 2}, {"latest": {"unknown": 1}}, {"trust_seconds": 1e99}, {"measured_at": 0}, None],
     ids=str,
 )
-def test_a_damaged_or_old_file_is_measured_again(model, profile, measured, damage):
+def test_a_damaged_or_old_file_is_measured_again(model, profile, damage, monkeypatch):
+    kept, measured = shelf.load(subjects.disk_for(model).file).latest, []
+    monkeypatch.setattr(isolated, "call", lambda function, _: measured.append(function) or kept)
     file = subjects.disk_for(model).file
     file.write_text(json.dumps(json.loads(file.read_text()) | damage) if damage else file.read_text()[:50])
     assert local_node(model, AMPLE) == local_node(model, AMPLE)
-    assert measured == ["disk"]
+    assert measured == [disk.measure]
 
 
 def test_another_instruction_set_is_measured_and_the_first_is_not_lost(model, profile, measured, monkeypatch):

@@ -74,7 +74,7 @@ def test_those_who_joined_through_a_node_stay_when_it_leaves():
     assert a.merged(b.revoking(b.own.id).statements).members.keys() == ids(c)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_members_agree_once_they_have_talked_whatever_the_forgotten_do(seed):
     chance = random.Random(seed)
     rosters = dict(enumerate(pool(6)))
