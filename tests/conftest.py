@@ -38,6 +38,8 @@ LONGEST_FIRST = [
     "daemon/",
     "cli/",
     "pool/",
+    "tui/",
+    "api/",
     "placement/",
 ]
 

@@ -41,14 +41,19 @@ class Scene:
         self.mask = np.where((age >= 0) & (age < window), bias, -np.inf).astype(np.float16)
 
     def expected(self):
-        keys, values = (
-            np.repeat(cache[self.cells], self.group, axis=2) for cache in (self.key_values, self.value_values)
-        )
-        scores = self.queries.transpose(0, 2, 1, 3) @ keys.transpose(0, 2, 3, 1) * self.scale
+        slices, tokens, heads, _ = self.queries.shape
+        keys, values = (cache[self.cells].transpose(0, 2, 1, 3) for cache in (self.key_values, self.value_values))
+
+        def times(rows, matrices):
+            """The heads of a group share a matrix."""
+            grouped = rows.reshape(slices, heads // self.group, self.group * tokens, -1)
+            return (grouped @ matrices).reshape(slices, heads, tokens, -1)
+
+        scores = times(self.queries.transpose(0, 2, 1, 3), keys.swapaxes(2, 3)) * self.scale
         scores = self.softcap * np.tanh(scores / self.softcap) if self.softcap else scores
         weights = np.exp(scores + self.mask[:, None])
         totals = weights.sum(axis=3, keepdims=True) + (0 if self.sinks is None else np.exp(self.sinks)[:, None, None])
-        return (weights / np.maximum(totals, 1e-300) @ values.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
+        return times(weights / np.maximum(totals, 1e-300), values).transpose(0, 2, 1, 3)
 
     def computed(self, target, threads):
         out = Array(np.full((*self.queries.shape[:3], self.values.ne[0]), np.nan, np.float32))
