@@ -20,7 +20,7 @@ from edgeserve.install.wheels import build_cache
 # What edgeserve keeps in its home, but for models. Users put their own files there too.
 OWN_NAMES = re.compile(
     r"cache|codebooks|digests|hot|kernels|pool|profile|progress|tensors|last-model|config\.toml|logon-task\.xml"
-    r"|cache\.(key|lock)|daemon\.(json|key|lock|token)|api(-ca|-tls)?\.(key|pem)|(daemon|engine|worker)\.log(\.1)?"
+    r"|cache\.(key|lock)|daemon\.(json|key|lock|token|turn)|api(-ca|-tls)?\.(key|pem)|(daemon|engine|worker)\.log(\.1)?"
 )
 
 

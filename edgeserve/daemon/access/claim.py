@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 # The system drops the lock when its holder dies, so a record is believed only while the lock is held.
 LOCK, RECORD = "daemon.lock", "daemon.json"
+# Commands take turns by this one, so whoever finds the other held knows at once that a daemon holds it.
+TURN = "daemon.turn"
 # Longer than a command holds the lock to see whether it is free.
 SECONDS_FOR_LOCK = 0.2
 
@@ -45,7 +47,7 @@ class Running:
 def find_daemon() -> Running | None:
     try:
         (home() / RECORD).stat()
-        with FileLock(home() / LOCK, timeout=SECONDS_FOR_LOCK):
+        with FileLock(home() / TURN, timeout=SECONDS_FOR_LOCK), FileLock(home() / LOCK, timeout=0):
             return None
     except Timeout:
         return _read_record()
