@@ -25,8 +25,10 @@ NO_EMBEDDING_MODEL = (
 async def offered(known: Iterable[LocalModel], on_peers: Iterable[LocalModel]) -> list[LocalModel]:
     """Chat models first, and among them the known ones. Each has a name of its own."""
     models: dict[str, LocalModel] = {}
+    specs = set()
     for model in [*known, *await asyncio.to_thread(_installed), *on_peers]:
-        if not any(model.spec == other.spec for other in models.values()):
+        if model.spec not in specs:
+            specs.add(model.spec)
             name = model.spec if model.name.lower() in models else model.name
             models[name.lower()] = replace(model, name=name)
     return sorted(models.values(), key=lambda model: model.embeds)

@@ -20,28 +20,28 @@ class Copy:
     owner: str
 
 
-def copies() -> Iterator[Copy]:
+def copies(pattern: str = "*/*") -> Iterator[Copy]:
     """Ours first."""
     shelves = [(store.conversions(), OURS), (store.downloads(), OURS)]
     for shelf, owner in shelves + [(shelf, "LM Studio") for shelf in _lm_studio_shelves()]:
         # Another program's folder that we may not read is no reason to fail.
         with suppress(PermissionError):
-            yield from (Copy(repository, folder, owner) for repository, folder in store.repositories_in(shelf))
+            yield from (Copy(name, folder, owner) for name, folder in store.repositories_in(shelf, pattern))
     with suppress(PermissionError):
-        yield from _hugging_face_snapshots()
+        yield from _hugging_face_snapshots(pattern)
 
 
 def copies_of(repository: str) -> list[Copy]:
-    return [copy for copy in copies() if copy.repository.lower() == repository.lower()]
+    return list(copies(store.in_any_case(repository)))
 
 
 def checkpoint_of(repository: str) -> Path | None:
     return next((copy.folder for copy in copies_of(repository) if checkpoints.is_complete(copy.folder)), None)
 
 
-def _hugging_face_snapshots() -> Iterator[Copy]:
+def _hugging_face_snapshots(pattern: str) -> Iterator[Copy]:
     # scan_cache_dir would stat every blob of every repository, and drops a whole repository over one broken link.
-    for folder in sorted(Path(constants.HF_HUB_CACHE).glob("models--*--*")):
+    for folder in sorted(Path(constants.HF_HUB_CACHE).glob(f"models--{pattern.replace('/', '--')}")):
         repository = folder.name.removeprefix("models--").replace("--", "/")
         # Other branches and tags may hold another model. Older states of main have no ref, and are still good.
         refs = {name: _text(folder / "refs" / name) for name in store.files_in(folder / "refs")}

@@ -1,6 +1,7 @@
 """The folder in which edgeserve keeps models. docs/models.md describes the layout, which every release must read."""
 
 import errno
+import glob
 import hashlib
 import os
 import re
@@ -69,15 +70,20 @@ def converted_name(quant: str) -> str:
     return f"model-{quant}.gguf"
 
 
-def repositories_in(shelf: Path) -> Iterator[tuple[str, Path]]:
+def repositories_in(shelf: Path, pattern: str = "*/*") -> Iterator[tuple[str, Path]]:
     """The folders of a tree laid out as ORG/REPO."""
-    for folder in sorted(shelf.glob("*/*/")):
+    for folder in sorted(shelf.glob(f"{pattern}/")):
         yield folder.relative_to(shelf).as_posix(), folder
+
+
+def in_any_case(name: str) -> str:
+    """As a pattern for `glob`."""
+    return re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", glob.escape(name.lower()))
 
 
 def folder_for(shelf: Path, repository: str) -> Path:
     """The hub ignores letter case, so another spelling must not start a second copy."""
-    existing = (folder for name, folder in repositories_in(shelf) if name.lower() == repository.lower())
+    existing = (folder for _, folder in repositories_in(shelf, in_any_case(repository)))
     return next(existing, shelf / repository)
 
 
