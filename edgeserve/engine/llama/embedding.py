@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from edgeserve.engine.embedding.records import BATCH_INPUTS, BATCH_TOKENS, Input
 from edgeserve.engine.llama.model import Model, cause
 from edgeserve.errors import UserError
+from experts.ggml.crowding import Crowding
 from experts.ggml.lazy_memory import lazy_buffers
 
 
@@ -31,6 +32,7 @@ class EmbeddingContext:
         self._model, self._batch = model, ll.llama_batch_ext_init(self._handle)
         self._row = ctypes.POINTER(ctypes.c_float * ll.llama_model_n_embd_out(model.handle))
         self._opening, self._closing = _frame_of(model)
+        self._threads, self._crowding = threads, Crowding()
 
     def frame(self, given: Input) -> Sequence[int]:
         """Tokens that the client has framed itself are not framed twice."""
@@ -54,9 +56,12 @@ class EmbeddingContext:
                     raise ValueError(f"llama.cpp refused a token with code {index}")
                 ll.llama_batch_ext_set_pos(batch, index, ctypes.byref(ll.llama_pos(position)))
                 ll.llama_batch_ext_set_output_embd(batch, index, True)
+        threads = min(self._threads, self._crowding.free_cores())
+        ll.llama_set_n_threads(self._handle, threads, threads)
         # A model without a KV cache is encoded by this, too.
         if status := ll.llama_process(self._handle, ll.LLAMA_PROCESS_TYPE_DECODE, batch):
             raise RuntimeError(f"llama.cpp failed on a batch with status {status} ({cause()})")
+        self._crowding.computed()
         rows = (ctypes.cast(ll.llama_get_embeddings_seq(self._handle, at), self._row) for at in range(len(inputs)))
         return np.stack([np.frombuffer(memoryview(row.contents), np.float32) for row in rows])
 
