@@ -51,7 +51,12 @@ async def brief_report(front: Front) -> dict[str, Any]:
 
 def _lossy_options(wishes: Wishes) -> dict[str, Any]:
     """Those that are on, named as for `up`."""
-    return {"attention": "sliding", "window": wishes.window} if wishes.window else {}
+    options: dict[str, Any] = {"attention": "sliding", "window": wishes.window} if wishes.window else {}
+    if wishes.kv_type != "f16":
+        options["kv_type"] = wishes.kv_type
+    if wishes.kv_codec:
+        options["kv_codec"] = "on"
+    return options
 
 
 def memory_report(host: Host) -> dict[str, Any]:
