@@ -88,7 +88,7 @@ class Home:
         pids = set()
         for process in self.processes():
             with suppress(psutil.Error):
-                if "edgeserve.engine.worker" in process.cmdline():
+                if "edgeserve.engine.main" in process.cmdline():
                     pids.add(process.pid)
         return pids
 

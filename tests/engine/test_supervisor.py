@@ -37,7 +37,7 @@ async def running(path, **options):
     finally:
         await engine.stop()
     commands = [child.as_dict(["cmdline"], ad_value=[])["cmdline"] for child in psutil.Process().children()]
-    assert not [command for command in commands if "edgeserve.engine.worker" in command]
+    assert not [command for command in commands if "edgeserve.engine.main" in command]
 
 
 async def answer(engine, prompt, count, after_first=None):

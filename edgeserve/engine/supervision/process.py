@@ -43,7 +43,7 @@ class Runner(Protocol):
 class EngineProcess:
     """One that stops working while it owes an answer is killed, and so ends like one that has died."""
 
-    module = "edgeserve.engine.worker"
+    module = "edgeserve.engine.main"
     facts: ModelFacts
 
     def __init__(self, child: asyncio.subprocess.Process, workers_are_still: Callable[[], bool]) -> None:

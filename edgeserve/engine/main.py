@@ -37,7 +37,7 @@ _SECONDS_TO_SAVE = 1.5
 _SECONDS_FOR_ORDERS = 0.05
 
 
-class Worker:
+class CommandLoop:
     _core: Core
 
     def __init__(self, commands: IO[bytes], replies: IO[bytes]) -> None:
@@ -130,7 +130,7 @@ class Worker:
 def main() -> None:
     volunteer_for_killing()
     try:
-        Worker(sys.stdin.buffer, private_stdout()).run()
+        CommandLoop(sys.stdin.buffer, private_stdout()).run()
     except Exception:
         sys.excepthook(*sys.exc_info())
     leave(1)
