@@ -15,8 +15,8 @@ from benchmarks.gpu.results import Finding
 from benchmarks.gpu.shapes import Recipe
 from edgeserve.engine import isolated
 from edgeserve.engine.gpu_records import GpuPlan, GpuShare
+from edgeserve.engine.logprobs import kl_divergence
 from edgeserve.engine.records import EngineOptions, MemoryLimit
-from edgeserve.models.verify.statistics import kl_divergence
 from edgeserve.sizes import describe_bytes
 
 # The KL that is allowed, as a multiple of that between our CPU kernels and ggml's, which is all rounding.

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from edgeserve.engine.calibration_text import texts
 from edgeserve.engine.llama import Context, Model, Run
+from edgeserve.engine.logprobs import kl_divergence
 from edgeserve.errors import UserError
 from edgeserve.home import home, unwritable
 from edgeserve.kv.codec import fitting, packing
@@ -23,7 +24,6 @@ from edgeserve.kv.pages import PAGE_TOKENS, Page, model_key
 from edgeserve.kv.routes import Layout
 from edgeserve.kv.shelf import Shelf, digest_of
 from edgeserve.kv.vault import Bytes
-from edgeserve.models.verify.statistics import kl_divergence
 
 BITS_PER_VALUE = 1.9
 PASSAGES, PASSAGE_TOKENS = 8, 1024

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from edgeserve.engine.logprobs import kl_divergence
 from edgeserve.engine.records import EngineOptions
 from edgeserve.errors import UserError
 from edgeserve.models.verify.passages import Passage
-from edgeserve.models.verify.statistics import Scores, kl_divergence
+from edgeserve.models.verify.statistics import Scores
 
 
 def count_same_tokens(path: Path, tokenised: Mapping[str, list[int]], vocabulary_size: int) -> int:

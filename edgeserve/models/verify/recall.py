@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from edgeserve.engine.core import Core
 from edgeserve.engine.llama import Model, Run
+from edgeserve.engine.logprobs import kl_divergence, surprise
 from edgeserve.engine.pace import Pace
 from edgeserve.engine.records import PAGE_TRANSIT_BYTES, PromptCost
 from edgeserve.engine.residency.residents import Residents
@@ -20,7 +21,6 @@ from edgeserve.kv.tiers import Tiers
 from edgeserve.models.verify import corpus
 from edgeserve.models.verify.haystacks import Haystack, Wanted, lay_out
 from edgeserve.models.verify.lossy_records import Reading, Setup
-from edgeserve.models.verify.statistics import kl_divergence, surprise
 from experts.kernels.jobs import DECODE_TOKENS
 
 # Sliding attention never cuts a prompt, so for it only this much is one, and the rest of the context is an answer.

@@ -39,24 +39,10 @@ class Comparison:
     verdict: Verdict
 
 
-def kl_divergence(reference_logits: NDArray[np.float32], logits: NDArray[np.float32]) -> float:
-    expected, found = _log_softmax(reference_logits), _log_softmax(logits)
-    return max(float(np.sum(np.exp(expected) * (expected - found))), 0.0)
-
-
-def surprise(logits: NDArray[np.float32], token: int) -> float:
-    return -float(_log_softmax(logits)[token])
-
-
 def mean_and_error(values: NDArray[np.float64]) -> tuple[float, float]:
     """The mean of a figure for each token, and its standard error."""
     sums = np.add.reduceat(values - values.mean(), np.arange(0, len(values), BLOCK_TOKENS))
     return float(values.mean()), float(sums.std(ddof=1) * math.sqrt(len(sums)) / len(values))
-
-
-def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
-    shifted = logits.astype(np.float64) - logits.max()
-    return shifted - np.log(np.exp(shifted).sum())
 
 
 def compare(ours: Scores, plain: Scores) -> Comparison:

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from edgeserve.models.verify.statistics import Scores, compare, kl_divergence
+from edgeserve.engine.logprobs import kl_divergence
+from edgeserve.models.verify.statistics import Scores, compare
 
 LOGITS = arrays(np.float32, 20, elements=st.floats(-1000, 1000, width=32))
 
