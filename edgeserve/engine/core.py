@@ -13,10 +13,10 @@ from edgeserve.engine.gpu_records import GpuPlan
 from edgeserve.engine.hot_set import HotSet
 from edgeserve.engine.kernels import open_launcher
 from edgeserve.engine.llama import Context, Model, Run
-from edgeserve.engine.messages import Activity, Generate
+from edgeserve.engine.messages import Generate
 from edgeserve.engine.pace import Pace
 from edgeserve.engine.records import LONGEST_DRAFT, PAGE_TRANSIT_BYTES, EngineOptions
-from edgeserve.engine.reports import PageReport, StoreReport
+from edgeserve.engine.reports import Activity, PageReport, StoreReport
 from edgeserve.engine.residency.lending import Lending
 from edgeserve.engine.residency.residents import Residents
 from edgeserve.engine.speculator import open_speculator

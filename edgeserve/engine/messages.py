@@ -3,12 +3,14 @@
 import pickle
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any
 
-from edgeserve.engine.gpu_records import GpuPlan, GpuReport
+from edgeserve.engine.gpu_records import GpuPlan
 from edgeserve.engine.records import Cached, Finish, MemoryLimit, ModelFacts, Output, Prompt, Sampling, Token
-from edgeserve.engine.reports import DraftReport, KernelReport, PageReport, Progress, StoreReport, Timesheet, Work
+from edgeserve.engine.reports import (
+    Activity,
+)
 from edgeserve.kv.peers.protocol import Sources
 
 if TYPE_CHECKING:
@@ -113,23 +115,6 @@ class Admitted:
 @dataclass(frozen=True)
 class Failed:
     reason: str
-
-
-@dataclass(frozen=True)
-class Activity:
-    running: int = 0
-    waiting: int = 0
-    widest_batch: int = 0
-    kernels: KernelReport = KernelReport()
-    store: StoreReport = StoreReport()
-    decode: Work = Work()
-    prompt: Work = Work()
-    pages: PageReport = PageReport()
-    drafts: DraftReport = DraftReport()
-    gpus: GpuReport = GpuReport()
-    timesheet: Timesheet = field(default_factory=Timesheet)
-    progress: Sequence[Progress] = ()
-    speculative: Work = Work()
 
 
 # These mean something only to one process on this node.

@@ -108,18 +108,16 @@ class DraftReport:
 
 
 @dataclass(frozen=True)
-class EngineStatus:
-    pid: int | None
-    restarts: int
-    running: int
-    waiting: int
+class Activity:
+    running: int = 0
+    waiting: int = 0
     # The most requests that have shared one batch.
-    widest_batch: int
-    kernels: KernelReport
-    store: StoreReport
+    widest_batch: int = 0
+    kernels: KernelReport = KernelReport()
+    store: StoreReport = StoreReport()
     # Batches of one token, and batches of more than 64.
-    decode: Work
-    prompt: Work
+    decode: Work = Work()
+    prompt: Work = Work()
     pages: PageReport = PageReport()
     drafts: DraftReport = DraftReport()
     gpus: GpuReport = GpuReport()
@@ -127,3 +125,11 @@ class EngineStatus:
     progress: Sequence[Progress] = ()
     # The tokens that a lone stream kept of batches with a draft, and of the batch after each.
     speculative: Work = Work()
+
+
+@dataclass(frozen=True)
+class EngineStatus(Activity):
+    """With what only its supervisor knows."""
+
+    pid: int | None = None
+    restarts: int = 0

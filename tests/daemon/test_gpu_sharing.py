@@ -13,7 +13,8 @@ from edgeserve.chat.records import Refusal
 from edgeserve.daemon import gpu_steward
 from edgeserve.daemon.hosting.host import Host
 from edgeserve.daemon.hosting.planning import Survey
-from edgeserve.engine.messages import Activity, Report, TuneGpus
+from edgeserve.engine.messages import Report, TuneGpus
+from edgeserve.engine.reports import Activity
 from edgeserve.errors import UserError
 from edgeserve.models.library import LocalModel
 from edgeserve.placement.assume import Assumed, with_assumed_gpus

@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from edgeserve.engine.gpu_records import GpuPlan, GpuReport, GpuShare
-from edgeserve.engine.reports import EngineStatus, KernelReport, StoreReport, Work
+from edgeserve.engine.reports import EngineStatus, Work
 from edgeserve.placement.assume import assumed_usable_bytes, parse_assumptions, with_assumed_gpus
 from edgeserve.placement.costs.footprint import kv_bytes
 from edgeserve.placement.costs.predict import SpeedModel
@@ -222,7 +222,7 @@ def test_the_cpus_share_follows_what_the_engine_has_timed():
     model = SpeedModel(LARGE, here, plan.threads, plan.reading, plan.kv_type, plan.gpu)
     truth = Corrections(upload=1.5, misses=0.75, gpu=1.5)
     seconds = replace(model, node=replace(here, corrections=truth)).decode(100).seconds
-    before = EngineStatus(1, 0, 0, 0, 1, KernelReport(), StoreReport(), Work(), Work())
+    before = EngineStatus(pid=1)
     report = GpuReport(timed_uploads=(8 * GB, 1.0), timed_misses=(40 * GB, 1.0))
     seen = gpu_timings(model, before, replace(before, decode=Work(10, 1000, 10 * seconds), gpus=report))
     learnt = Corrections(**{name: timing.seconds / timing.predicted_seconds for name, timing in seen.items()})

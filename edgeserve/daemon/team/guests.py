@@ -16,7 +16,7 @@ from edgeserve.chat.records import Refusal
 from edgeserve.daemon.front import Front
 from edgeserve.daemon.hosting.tenant import ChatTenant, Tenant
 from edgeserve.daemon.team.terms import MAX_BYTES, Line, Order, Text, Trouble, are_tokens
-from edgeserve.engine.messages import Activity
+from edgeserve.engine.reports import Activity
 from edgeserve.engine.sliding import Window
 from edgeserve.engine.supervision.calls import EngineFailure, EngineGone
 from edgeserve.engine.supervision.supervisor import Engine

@@ -8,8 +8,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from edgeserve.engine.messages import Activity, Generate
+from edgeserve.engine.messages import Generate
 from edgeserve.engine.records import MOST_LENGTH_PENALTY, Cached, Finish, ModelFacts, Output, Sampling, Token
+from edgeserve.engine.reports import Activity
 from edgeserve.engine.sliding import SHORTEST_WINDOW
 from edgeserve.placement.shape.records import Shape
 

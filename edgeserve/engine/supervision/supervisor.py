@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Self
 
 from edgeserve.engine.messages import (
-    Activity,
     Admitted,
     Cancel,
     ClearPages,
@@ -23,7 +22,7 @@ from edgeserve.engine.messages import (
     Tokenise,
 )
 from edgeserve.engine.records import Cached, EngineOptions, Finish, MemoryLimit, Output, Prompt, Sampling, Token
-from edgeserve.engine.reports import EngineStatus
+from edgeserve.engine.reports import Activity, EngineStatus
 from edgeserve.engine.supervision.calls import Call, EngineGone
 from edgeserve.engine.supervision.calls import EngineFailure as EngineFailure
 from edgeserve.engine.supervision.process import EngineProcess, Interrupted, Runner
@@ -170,7 +169,7 @@ class Engine:
 
     async def status(self) -> EngineStatus:
         activity = await self.activity()
-        return EngineStatus(self.pid, self._restarts, **vars(activity))
+        return EngineStatus(**vars(activity), pid=self.pid, restarts=self._restarts)
 
     @contextlib.contextmanager
     def _call(self, command: Command) -> Iterator[Call]:

@@ -12,7 +12,7 @@ import pytest
 
 from edgeserve.engine import isolated
 from edgeserve.engine.records import Reading
-from edgeserve.engine.reports import EngineStatus, KernelReport, StoreReport, Work
+from edgeserve.engine.reports import EngineStatus, Work
 from edgeserve.engine.threads import default_threads
 from edgeserve.errors import UserError
 from edgeserve.placement.costs.predict import SpeedModel
@@ -25,7 +25,7 @@ from experts.kernels import targets
 from tests.support.tiny_models import build
 
 AMPLE = 8 << 30
-IDLE = EngineStatus(1, 0, 0, 0, 1, KernelReport(), StoreReport(), Work(), Work())
+IDLE = EngineStatus(pid=1)
 
 
 @pytest.fixture(scope="module")
