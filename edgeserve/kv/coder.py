@@ -12,6 +12,8 @@ class Coder:
     is_lossy = False
     # How far a page's size may be above what its tokens and `ratio` suggest.
     size_margin = 17 / 16
+    # From the disk, while those before are restored.
+    pages_read_ahead = 64
 
     @property
     def ratio(self) -> float:
@@ -30,7 +32,12 @@ class Coder:
         """The state may be overwritten."""
         return state
 
-    def unpack(self, packed: Bytes, has_room: Callable[[int], bool]) -> Bytes | None:
+    def unpacking_bytes(self, packed: Bytes) -> int:
+        """The memory that `unpack` needs."""
+        return 0
+
+    def unpack(self, packed: Bytes) -> Bytes | None:
+        """None if it is damaged, or of no use here."""
         return packed
 
     def prepare_for(self, packed: Bytes, fetch_codebook: Callable[[bytes], bytes]) -> None:

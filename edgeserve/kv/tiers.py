@@ -76,8 +76,13 @@ class Tiers(AbstractContextManager["Tiers"]):
         if self._disk:
             self._disk.write(name, page)
 
-    def restore(self, names: Sequence[bytes], into_engine: Callable[[Bytes], bool]) -> bool:
-        """Hands the first page over, and reads ahead for the others. One that is damaged or refused is dropped."""
+    def restore(
+        self, names: Sequence[bytes], into_engine: Callable[[Bytes], bool], needed_bytes: Callable[[Bytes], int]
+    ) -> bool:
+        """Hands the first page over, and reads ahead for the others. One that is damaged or refused is dropped.
+
+        One is only passed over if there is not the memory that `into_engine` needs for it.
+        """
         name, start, page, disk = names[0], time.perf_counter(), self._in_ram.get(names[0]), self._disk
         tier = Tier.SSD if page is None else Tier.RAM
         if disk:
@@ -86,6 +91,8 @@ class Tiers(AbstractContextManager["Tiers"]):
             with suppress(OSError):
                 page = self._spent = disk.reads.pop(name)[1].result()
         elif page is None:
+            return False
+        if page is not None and (size := needed_bytes(page)) and not self._set_aside(size):
             return False
         if page is None or not into_engine(page):
             self._drop_from_ram([name])

@@ -1,4 +1,4 @@
-"""Lossy pages, on real llama.cpp. Random weights leave little to predict, so these models get more bits."""
+"""Lossy pages, on real llama.cpp. Random weights spread their KV evenly, so these models get more bits."""
 
 import json
 import shutil
@@ -30,7 +30,7 @@ PLAIN = {"own_kernels": False, "prompt_cost": PromptCost(1.0)}
 
 @pytest.fixture(autouse=True)
 def short_calibration(monkeypatch):
-    monkeypatch.setattr(calibration, "PASSAGES", 2)
+    monkeypatch.setattr(calibration, "MOST_WRITTEN_TOKENS", 600)
     monkeypatch.setattr(calibration, "PASSAGE_TOKENS", 768)
     monkeypatch.setattr(calibration, "BITS_PER_VALUE", BITS)
 
@@ -78,33 +78,46 @@ def test_a_page_comes_back_within_its_rounding_or_not_at_all(model):
         state = context.sequences.get_page(0, Page(0, 100, b""), bool)
     coder._threads = 2
     packed = coder.pack_page(state.copy())
-    for index, (before, after) in enumerate(zip(*map(tensors_in, (state, coder.unpack(packed, bool))), strict=True)):
-        assert bool(coder._own.ropes[index].frequencies.size) == (index % 2 == 0)
-        assert np.array_equal(before.data[0], after.data[0])
-        assert 0 < np.linalg.norm(before.read() - after.read()) < 0.1 * np.linalg.norm(before.read())
+    once = coder.unpack(packed)
+    twice = coder.unpack(coder.pack_page(once.copy()))
+    for rope, before, *afters in zip(coder._own.ropes, *map(tensors_in, (state, once, twice)), strict=True):
+        assert bool(rope.frequencies.size) == before.has_keys
+        assert np.array_equal(before.data[0], afters[0].data[0])
+        first, second = (np.linalg.norm(before.read() - after.read()) for after in afters)
+        assert 0 < first < 0.1 * np.linalg.norm(before.read()) and second < 1.05 * first
     for place in np.linspace(0, len(packed) - 1, 30, dtype=int):
         (damaged := packed.copy())[place] ^= 1
-        assert coder.unpack(damaged, bool) is None and coder.unpack(packed[:place], bool) is None
-    assert coder.unpack(state, bool) is None and coder.unpack(packed, lambda _: False) is None
-    assert coder.unpack(packing.pack_page(state.copy(), coder._own, b"another codebook"), bool) is None
+        assert coder.unpack(damaged) is None and coder.unpack(packed[:place]) is None
+    assert coder.unpack(state) is None
+    assert coder.unpack(packing.pack_page(state.copy(), coder._own, b"another codebook")) is None
     tensors_in(state)[1].data[5] = 255
     for pack in (coder.pack_page, coder.pack_checkpoint):
-        assert np.array_equal(coder.unpack(pack(state.copy()), bool), state)
+        assert np.array_equal(coder.unpack(pack(state.copy())), state)
 
 
-@pytest.mark.parametrize("fault", ["damaged", "foreign"])
-def test_a_bad_codebook_is_made_anew_and_its_pages_are_a_miss(model, fault, monkeypatch):
+def test_a_damaged_codebook_is_made_anew_and_its_pages_are_a_miss(model, monkeypatch):
     with opened(model, kv_codec=True, **PLAIN) as bench:
         cold = bench.logits[bench.ask(prompt := prompt_of(bench))]
     own, path = bench.core.coder._own, Shelf().path(bench.core.coder._digest)
     path.write_bytes(path.read_bytes()[:-4] + b"????")
-    if fault == "foreign":
-        Shelf().add_own(own.label, calibration.replace(own, label=b"another model").to_bytes())
     monkeypatch.setattr(calibration, "BITS_PER_VALUE", BITS + 1)
     with opened(model, kv_codec=True, **PLAIN) as bench:
-        assert bench.core.coder._own.label == own.label and bench.core.coder._own.step < own.step
+        assert bench.core.coder._own.step < own.step
         assert bench.cached(request := bench.ask(prompt)) == 0
         assert distance(bench.logits[request], cold) < 0.03
+
+
+def test_pages_outlast_a_lack_of_memory_to_unpack_them(model, monkeypatch):
+    with opened(model, kv_codec=True, **PLAIN) as bench:
+        bench.ask(prompt := prompt_of(bench))
+    with opened(model, kv_codec=True, **PLAIN) as bench:
+        with monkeypatch.context() as patch:
+            # Enough to read every page, but less than a whole one takes once it is unpacked.
+            most = stored_bytes()
+            patch.setattr(bench.core.context.footprint, "set_aside", lambda size: size <= most)
+            assert bench.cached(bench.ask(prompt)) < 256
+        bench.core.residents.evict_all(save=False)
+        assert bench.cached(bench.ask(prompt)) >= 500
 
 
 def test_what_cannot_be_calibrated(model, monkeypatch):
@@ -122,6 +135,8 @@ def test_a_peers_pages_bring_their_codebook_and_stay_as_they_came(model, tmp_pat
     monkeypatch.setenv("EDGESERVE_HOME", str(tmp_path / "asker"))
     with opened(copy, kv_codec=True, **PLAIN) as asker, opened(copy, cache_bytes=0, **PLAIN) as exact:
         monkeypatch.setenv("EDGESERVE_HOME", str(tmp_path / "holder"))
+        # So that the two codebooks differ, as they do on different CPUs.
+        monkeypatch.setattr(calibration, "RANDOM_TOKENS", 400)
         with opened(model, kv_codec=True, **PLAIN) as holder, lending(tmp_path) as lender:
             holder.ask(prompt := prompt_of(holder))
             lender.offer(holder)

@@ -11,19 +11,20 @@ from edgeserve.kv.codec.rope import NO_ROPE, PROBED_POSITIONS, learn_rope
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
-@given(st.lists(st.integers(-9, 9) | st.integers(-integers.LARGEST, integers.LARGEST)))
+@given(st.lists(st.just(0) | st.integers(-9, 9) | st.integers(-integers.LARGEST, integers.LARGEST)))
 def test_integers_come_back(numbers):
     assert integers.decode(integers.encode(np.array(numbers, np.int16)), len(numbers)).tolist() == numbers
 
 
-@pytest.mark.parametrize("spread", [0.4, 1, 4])
+@pytest.mark.parametrize("spread", [0.2, 0.3, 0.5, 1, 4])
 def test_integers_take_little_more_than_their_entropy(spread):
-    numbers = np.rint(np.random.default_rng(0).normal(0, spread, 400_000)).astype(np.int16)
+    numbers = np.rint(np.random.default_rng(0).normal(0, spread, 100_000)).astype(np.int16)
     shares = np.unique(numbers, return_counts=True)[1] / len(numbers)
-    parts = integers.encode(numbers)
-    assert 8 * sum(map(len, parts)) / len(numbers) < -(shares * np.log2(shares)).sum() + 0.12
+    coded = integers.encode(numbers)
+    assert 8 * len(coded) / len(numbers) < -(shares * np.log2(shares)).sum() + 0.07
+    assert np.array_equal(integers.decode(coded, len(numbers)), numbers)
     with pytest.raises(ValueError):
-        integers.decode(parts, len(numbers) + 2)
+        integers.decode(coded, len(numbers) + 4)
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,8 @@ def test_a_rotation_is_learnt_from_lone_tokens(first, second):
 
     rope = learn_rope({position: keys_at(position) for position in PROBED_POSITIONS})
     assert np.abs(rope.turned(keys_at(30_001), np.full(4, -30_001, np.int32)) - keys_at(0)).max() < 0.02
+    means = rope.mean_of_pairs(np.arange(128, dtype=np.float32))
+    assert means[first[1]] == means[second[1]] == (first[1] + second[1]) / 2
     assert learn_rope(dict.fromkeys(PROBED_POSITIONS, keys_at(0))) is NO_ROPE
 
 

@@ -91,6 +91,7 @@ def test_a_context_that_was_asked_for_is_honoured_or_refused():
     with pytest.raises(UserError, match="trained for 131072 tokens"):
         plan_for(640 * GB, context=131073)
     assert plan_for(6 * GB, kv_type="q8_0").context_tokens > 1.5 * fitting
+    assert 0.8 * fitting < plan_for(6 * GB, kv_codec=True).context_tokens < fitting
 
 
 def test_without_our_kernels_a_model_must_fit_whole():

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 
@@ -16,8 +16,6 @@ from edgeserve.kv.routes import Costs, Layout, Route, find_route
 from edgeserve.kv.state import has_cells_of
 from edgeserve.kv.tiers import Tiers
 from edgeserve.kv.vault import Bytes
-
-_PAGES_READ_AHEAD = 64
 
 
 class Restorer:
@@ -46,10 +44,8 @@ class Restorer:
                     return
                 self._take_fetched(resident, resident.transfer)
                 continue
-            names = [upcoming.name for upcoming in islice(resident.to_restore, _PAGES_READ_AHEAD)]
-            restored = self._make_room(page.end - page.start) and self._tiers.restore(
-                names, self._unpacking(partial(self._put, resident))
-            )
+            names = [upcoming.name for upcoming in islice(resident.to_restore, self._coder.pages_read_ahead)]
+            restored = self._make_room(page.end - page.start) and self._from_tiers(names, partial(self._put, resident))
             if restored or self._layout is Layout.RANGES:
                 resident.to_restore.popleft()
             else:
@@ -59,7 +55,7 @@ class Restorer:
         """At once, even if pages follow and it must be put again: a sliding window cannot move over shared cells."""
         checkpoint = resident.to_restore[-1]
         put = partial(self._context.sequences.put_checkpoint, resident.slot, checkpoint.end)
-        if not self._tiers.restore([checkpoint.name], self._unpacking(put)):
+        if not self._from_tiers([checkpoint.name], put):
             self._start_over(resident, checkpoint)
         elif len(resident.to_restore) == 1:
             resident.to_restore.clear()
@@ -79,8 +75,8 @@ class Restorer:
             return is_sound and self._make_room(page.end - page.start) and self._put(resident, data)
 
         def take(packed: Bytes) -> bool:
-            accepted = self._unpacking(put)(packed)
-            # Packed once more, it would lose twice.
+            accepted = self._tiers.has_room(self._coder.unpacking_bytes(packed)) and self._unpacking(put)(packed)
+            # Packed once more, with this node's codebook, it would lose twice.
             if accepted and self._coder.is_lossy and self._tiers.can_take(len(packed)):
                 self._saver.store(resident, page, page.name, packed.copy())
             return accepted
@@ -99,8 +95,11 @@ class Restorer:
         if is_checkpoint:
             self._saver.save_checkpoint(resident)
 
+    def _from_tiers(self, names: Sequence[bytes], put: Callable[[Bytes], bool]) -> bool:
+        return self._tiers.restore(names, self._unpacking(put), self._coder.unpacking_bytes)
+
     def _unpacking(self, put: Callable[[Bytes], bool]) -> Callable[[Bytes], bool]:
-        return lambda packed: (data := self._coder.unpack(packed, self._tiers.has_room)) is not None and put(data)
+        return lambda packed: (data := self._coder.unpack(packed)) is not None and put(data)
 
     def _put(self, resident: Resident, data: Bytes) -> bool:
         page, sequences = resident.to_restore[0], self._context.sequences

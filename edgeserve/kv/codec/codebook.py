@@ -1,12 +1,12 @@
 """The transform between a page's tensors and small integers. Pure.
 
-Keys lose their rotation. The tensors are then cut into stages, in the order of the layers. Each stage is predicted from
-those before it, as they will be decoded, and the error is turned onto its principal axes across all heads. One step
-rounds everything, after a gain that stands for how much the model minds: so the bits go where they matter most.
+Keys lose their rotation. Each tensor is then cut into bands of columns, and a band is turned onto its principal axes
+across all its heads. One step rounds everything, after gains that stand for how much the model minds an error in each
+column: so the bits go where they matter most.
 """
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -14,110 +14,72 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from edgeserve.kv.codec import BAND_COLUMNS
 from edgeserve.kv.codec.integers import LARGEST, Integers
 from edgeserve.kv.codec.rope import Rope
 from edgeserve.kv.codec.tensors import Cells, Floats, Tensor
 
-# These bound the work for each value, and the codebook's size.
-STAGE_COLUMNS, CONTEXT_COLUMNS = 512, 1024
-# A value just beyond half a step costs more bits than its error is worth.
-_ROUNDS_UP_FROM = 0.6
 
-
-class Matrix(NamedTuple):
-    """In a byte for each entry."""
-
-    entries: NDArray[np.int8]
-    row_scales: Floats
-
-    @classmethod
-    def of(cls, exact: NDArray[np.floating]) -> Self:
-        scales = np.abs(exact).max(1, initial=1e-20).astype(np.float32) / 127
-        return cls(np.rint(exact / scales[:, None]).astype(np.int8), scales)
-
-    def after(self, rows: Floats) -> Floats:
-        return (rows * self.row_scales) @ self.entries.astype(np.float32)
-
-    def transposed_after(self, rows: Floats) -> Floats:
-        return (rows @ self.entries.astype(np.float32).T) * self.row_scales
-
-
-class Stage(NamedTuple):
+class Band(NamedTuple):
     mean: Floats
     gain: Floats
-    predictor: Matrix
-    axes: Matrix
-    # Of the error along each axis, during calibration.
+    # A row for each axis, which has length 1 once it is multiplied by its scale.
+    axes: NDArray[np.int8]
+    scales: Floats
+    # Along each axis, during calibration.
     spread: Floats
 
 
-def stage_columns(width: int) -> list[slice]:
-    count = -(-width // STAGE_COLUMNS)
+def band_columns(width: int) -> list[slice]:
+    count = -(-width // BAND_COLUMNS)
     return [slice(width * index // count, width * (index + 1) // count) for index in range(count)]
-
-
-def followed_by(context: Floats, rows: Floats) -> Floats:
-    return np.concatenate([context[:, max(0, context.shape[1] + rows.shape[1] - CONTEXT_COLUMNS) :], rows], axis=1)
 
 
 @dataclass(frozen=True)
 class Codebook:
-    # Stands for the model and the KV type.
-    label: bytes
+    """Its `numbers` have a row for each axis, and a column for each coded cell."""
+
     step: float
     widths: Sequence[int]
+    # These two have an entry for each tensor.
     ropes: Sequence[Rope]
-    stages: Sequence[Stage]
+    bands: Sequence[Sequence[Band]]
 
     def fits(self, tensors: Sequence[Tensor]) -> bool:
         same_cells = all(np.array_equal(tensor.positions, tensors[0].positions) for tensor in tensors)
         return bool(tensors) and same_cells and [tensor.width for tensor in tensors] == list(self.widths)
 
-    def analyse(self, tensors: Sequence[Tensor], cells: Cells) -> Integers:
-        """A row for each axis, and a column for each of those cells. Raises OverflowError for wild values."""
-        numbers = np.empty((sum(self.widths), len(cells)), np.int16)
-        context, stages = np.empty((len(cells), 0), np.float32), self._stages_with_rows()
-        for tensor, rope in zip(tensors, self.ropes, strict=True):
-            values = rope.turned(tensor.read(cells), -tensor.positions[cells])
-            for columns, (stage, rows) in zip(stage_columns(tensor.width), stages, strict=False):
-                predicted = stage.predictor.after(context)
-                steps = stage.axes.transposed_after((values[:, columns] - stage.mean) * stage.gain - predicted)
-                steps /= self.step
-                if not np.abs(steps).max(initial=0) < LARGEST:
-                    raise OverflowError
-                rounded = np.trunc(steps + np.copysign(np.float32(1 - _ROUNDS_UP_FROM), steps))
-                numbers[rows] = rounded.T
-                context = followed_by(context, predicted + stage.axes.after(rounded * np.float32(self.step)))
-        return numbers
+    def analyse(self, index: int, tensor: Tensor, cells: Cells, numbers: Integers) -> None:
+        """Writes the numbers of the tensor with that index. Raises OverflowError for wild values."""
+        values = self.ropes[index].turned(tensor.read(cells), -tensor.positions[cells])
+        for columns, band in zip(band_columns(tensor.width), self.bands[index], strict=True):
+            steps = band.axes.astype(np.float32) @ ((values[:, columns] - band.mean) * band.gain).T
+            steps *= band.scales[:, None] / np.float32(self.step)
+            if not np.abs(steps).max(initial=0) < LARGEST:
+                raise OverflowError
+            # Rounding toward zero would save bits, but weakens all that is cached, which costs more than noise does.
+            numbers[self._rows[index][columns]] = np.rint(steps, out=steps)
 
-    def synthesise(self, numbers: Integers, tensors: Sequence[Tensor], cells: Cells) -> None:
-        """Writes those cells of the tensors."""
-        context, stages = np.empty((numbers.shape[1], 0), np.float32), self._stages_with_rows()
-        for tensor, rope in zip(tensors, self.ropes, strict=True):
-            values = np.empty((len(context), tensor.width), np.float32)
-            for columns, (stage, rows) in zip(stage_columns(tensor.width), stages, strict=False):
-                decoded = stage.predictor.after(context) + stage.axes.after(numbers[rows].T * np.float32(self.step))
-                context = followed_by(context, decoded)
-                values[:, columns] = decoded / stage.gain + stage.mean
-            tensor.write(rope.turned(values, tensor.positions[cells]), cells)
-
-    def _stages_with_rows(self) -> Iterator[tuple[Stage, NDArray[np.intp]]]:
-        return zip(self.stages, self._rows, strict=True)
+    def synthesise(self, index: int, tensor: Tensor, cells: Cells, numbers: Integers) -> None:
+        """Writes those cells of the tensor with that index."""
+        values = np.empty((len(cells), tensor.width), np.float32)
+        for columns, band in zip(band_columns(tensor.width), self.bands[index], strict=True):
+            steps = numbers[self._rows[index][columns]]
+            used = steps.any(1)
+            along = steps[used] * (band.scales[used, None] * np.float32(self.step))
+            values[:, columns] = along.T @ band.axes[used].astype(np.float32) / band.gain + band.mean
+        tensor.write(self.ropes[index].turned(values, tensor.positions[cells]), cells)
 
     @cached_property
     def _rows(self) -> list[NDArray[np.intp]]:
-        """Where each stage's axes are among all, which are ordered by spread for the sake of the entropy coder."""
-        spreads = [stage.spread for stage in self.stages]
-        ranks = np.argsort(np.argsort(np.concatenate(spreads), kind="stable"))
-        return np.split(ranks, np.cumsum([len(spread) for spread in spreads])[:-1])
+        """Where each tensor's axes are among all, which are ordered by spread for the sake of the entropy coder."""
+        spreads = np.concatenate([band.spread for bands in self.bands for band in bands])
+        return np.split(np.argsort(np.argsort(spreads, kind="stable")), np.cumsum(self.widths)[:-1])
 
     def to_bytes(self) -> bytes:
-        arrays = [np.frombuffer(self.label, np.uint8), np.array(self.step), np.array(self.widths, np.int64)]
-        arrays += [rope.frequencies for rope in self.ropes]
-        for mean, gain, predictor, axes, spread in self.stages:
-            arrays += [mean, gain, *predictor, *axes, spread]
+        arrays = [np.array(self.step), np.array(self.widths, np.int64), *(rope.frequencies for rope in self.ropes)]
         file = io.BytesIO()
-        for array in arrays:
+        for array in (*arrays, *(array for bands in self.bands for band in bands for array in band)):
             np.save(file, array)
         return file.getvalue()
 
@@ -129,8 +91,7 @@ class Codebook:
         def take() -> NDArray:
             return np.load(file, allow_pickle=False)
 
-        label, step, widths = take().tobytes(), float(take()), take().tolist()
+        step, widths = float(take()), take().tolist()
         ropes = [Rope(take()) for _ in widths]
-        count = sum(len(stage_columns(width)) for width in widths)
-        stages = [Stage(take(), take(), Matrix(take(), take()), Matrix(take(), take()), take()) for _ in range(count)]
-        return cls(label, step, widths, ropes, stages)
+        bands = [[Band(*(take() for _ in Band._fields)) for _ in band_columns(width)] for width in widths]
+        return cls(step, widths, ropes, bands)

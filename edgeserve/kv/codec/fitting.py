@@ -1,62 +1,56 @@
-"""Fits a codebook's stages and step to samples of a model's KV. Pure."""
+"""Fits a codebook's bands and step to samples of a model's KV. Pure."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
-from edgeserve.kv.codec.codebook import CONTEXT_COLUMNS, Matrix, Stage, followed_by, stage_columns
-from edgeserve.kv.codec.tensors import Floats
+from edgeserve.kv.codec.codebook import Band, band_columns
+from edgeserve.kv.codec.rope import Rope
+from edgeserve.kv.codec.tensors import Cells, Tensor
 
-# Of the context's mean variance. It stands for the rounding in the decoded context, and for unseen kinds of text.
-_RIDGE = 0.1
+# Both follow the gradients of Granite's loss. An error in a key counts as far as queries are large in that column,
+# and they are large where keys are.
+_KEY_GAIN, _KEY_ENERGY_POWER = 1.5, 0.25
 _STEP_TRIALS = 3
-_MOST_GROUPS, _NOISE_TRIALS = 8, 2
-_TELLING_KL, _LEAST_KL = 0.08, 0.005
+_TINY = 1e-12
 
 
-def fit_stages(samples: Iterable[tuple[Floats, float]]) -> Iterator[Stage]:
-    """From each tensor's unrotated rows, for the same tokens, and its gain. Only a few tensors are held at a time."""
-    context, products = np.empty((0, 0), np.float32), np.empty((0, 0))
-    for values, gain in samples:
-        context = context if context.size else np.empty((len(values), 0), np.float32)
-        for columns in stage_columns(values.shape[1]):
-            mean = values[:, columns].mean(0)
-            rows = (values[:, columns] - mean) * np.float32(gain)
-            across, within = (context.T @ rows).astype(float) / len(rows), (rows.T @ rows).astype(float) / len(rows)
-            ridge = _RIDGE * products.trace() / max(1, len(products)) + 1e-12
-            predictor = np.linalg.solve(products + ridge * np.eye(len(products)), across)
-            variances, axes = np.linalg.eigh(within - across.T @ predictor)
-            spread = np.sqrt(variances.clip(0)).astype(np.float32)
-            yield Stage(mean, np.full_like(mean, gain), Matrix.of(predictor), Matrix.of(axes.T), spread)
-            context = followed_by(context, rows)
-            products = np.block([[products, across], [across.T, within]])[-CONTEXT_COLUMNS:, -CONTEXT_COLUMNS:]
+class Moments:
+    """All that is kept of one tensor's samples."""
+
+    def __init__(self, like: Tensor, rope: Rope) -> None:
+        self._rope, self._has_keys, self._columns = rope, like.has_keys, band_columns(like.width)
+        self._count, self._sums = 0, np.zeros(like.width)
+        self._products = [np.zeros((part.stop - part.start,) * 2, np.float32) for part in self._columns]
+
+    def add(self, tensor: Tensor, cells: Cells) -> None:
+        rows = self._rope.turned(tensor.read(cells), -tensor.positions[cells])
+        self._count += len(rows)
+        self._sums += rows.sum(0)
+        for columns, products in zip(self._columns, self._products, strict=True):
+            products += rows[:, columns].T @ rows[:, columns]
+
+    def bands(self) -> list[Band]:
+        mean = self._sums / self._count
+        energy = np.concatenate([products.diagonal() for products in self._products]) / self._count + _TINY
+        gain = self._rope.mean_of_pairs(energy) ** _KEY_ENERGY_POWER if self._has_keys else np.ones(len(mean))
+        spread = math.sqrt(np.mean(gain**2 * (energy - mean**2)).clip(_TINY))
+        gain = gain * (_KEY_GAIN if self._has_keys else 1) / spread
+        bands = []
+        for columns, products in zip(self._columns, self._products, strict=True):
+            covariance = products / self._count - np.outer(mean[columns], mean[columns])
+            variances, axes = np.linalg.eigh(covariance * np.outer(gain[columns], gain[columns]))
+            scales = np.abs(axes).max(0) / 127
+            centre, gains, spreads = np.float32([mean[columns], gain[columns], np.sqrt(variances.clip(0))])
+            rounded = np.rint(axes / scales).T.astype(np.int8, order="C")
+            bands.append(Band(centre, gains, rounded, scales.astype(np.float32), spreads))
+        return bands
 
 
-def step_for(bits: float, bits_at: Callable[[float], float], guess: float) -> float:
+def step_for(bits: float, bits_at: Callable[[float], float]) -> float:
     """The step at which a value takes about that many bits. Doubling it saves about one."""
-    step = guess
+    step = math.exp2(1 - bits)
     for _ in range(_STEP_TRIALS):
         step *= math.exp2(bits_at(step) - bits)
     return step
-
-
-def probed_groups(tensors: int) -> list[list[int]]:
-    """Keys and values alternate, and are probed apart. So is the first layer, which can be far more delicate."""
-    kinds = [np.arange(first, tensors, 2) for first in (0, 1)]
-    groups = [group for kind in kinds for group in (kind[:1], *np.array_split(kind[1:], _MOST_GROUPS))]
-    return [group.tolist() for group in groups if len(group)]
-
-
-def sensitivity(kl_at: Callable[[float], float]) -> float:
-    """The root of the KL for each unit of noise.
-
-    Any noise at all changes some tokens' experts, and much of it saturates: so it is measured where the KL is moderate.
-    """
-    noise = 1.0
-    for _ in range(_NOISE_TRIALS):
-        kl = max(kl_at(tried := noise), _LEAST_KL)
-        if _TELLING_KL / 2 < kl < _TELLING_KL * 3:
-            break
-        noise *= math.sqrt(_TELLING_KL / kl)
-    return math.sqrt(kl) / tried

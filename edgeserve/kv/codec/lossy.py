@@ -12,11 +12,13 @@ from edgeserve.kv.shelf import Shelf, digest_of
 from edgeserve.kv.vault import Bytes, Damaged
 
 # Until some have been measured.
-_FIRST_RATIO, _FIRST_BYTES, _FIRST_SECONDS = 8, 10**6, 0.2
+_FIRST_RATIO, _FIRST_BYTES, _FIRST_SECONDS = 8, 10**6, 0.1
 
 
 class LossyCoder(Coder):
     is_lossy, size_margin = True, 2
+    # Reading is far quicker than unpacking, which needs the memory more.
+    pages_read_ahead = 2
 
     def __init__(self, shelf: Shelf, own: Codebook, digest: bytes, threads: int) -> None:
         self._shelf, self._own, self._digest, self._threads = shelf, own, digest, threads
@@ -38,17 +40,22 @@ class LossyCoder(Coder):
         return packed
 
     def pack_checkpoint(self, state: Bytes) -> Bytes:
-        return packing.pack_checkpoint(state)
+        return packing.pack_checkpoint(state, self._threads)
 
-    def unpack(self, packed: Bytes, has_room: Callable[[int], bool]) -> Bytes | None:
-        """None if it is damaged, if its codebook is not here, or if memory is short."""
+    def unpacking_bytes(self, packed: Bytes) -> int:
         with suppress(Damaged):
-            if has_room((head := packing.head_of(packed)).state_bytes):
-                codebook = self._codebook(head.codebook) if head.method is Method.TRANSFORM else None
-                start, state = time.perf_counter(), packing.unpack(packed, head, codebook, self._threads)
-                self._unpacked_bytes += len(packed)
-                self._unpacking_seconds += time.perf_counter() - start
-                return state
+            # The numbers take as much as a state in f16.
+            return 2 * packing.head_of(packed).state_bytes
+        return 0
+
+    def unpack(self, packed: Bytes) -> Bytes | None:
+        with suppress(Damaged):
+            head = packing.head_of(packed)
+            codebook = self._codebook(head.codebook) if head.method is Method.TRANSFORM else None
+            start, state = time.perf_counter(), packing.unpack(packed, head, codebook, self._threads)
+            self._unpacked_bytes += len(packed)
+            self._unpacking_seconds += time.perf_counter() - start
+            return state
         return None
 
     def prepare_for(self, packed: Bytes, fetch_codebook: Callable[[bytes], bytes]) -> None:

@@ -32,12 +32,19 @@ class Rope(NamedTuple):
         np.add(first * sin, second * cos, out=new_second)
         return result
 
+    def mean_of_pairs(self, columns: Floats) -> Floats:
+        """For both columns of each pair that turns together."""
+        if not self.frequencies.size:
+            return columns
+        first, second = _pairs(columns[None], self.frequencies.shape[1])
+        return np.stack([(first + second) / 2] * 2, axis=2).ravel()
+
 
 NO_ROPE = Rope(np.zeros((0, 0), np.float32))
 
 
 def learn_rope(lone_tokens: Mapping[int, Floats]) -> Rope:
-    """From the rows of some tokens that were each alone at each probed position, where only the rotation differs."""
+    """From the rows of some tokens that were each alone at several positions, where only the rotation differs."""
     start, (far, end) = lone_tokens[0], max(lone_tokens.items())
 
     def error(rope: Rope) -> float:
@@ -53,7 +60,7 @@ def _with_distance(lone_tokens: Mapping[int, Floats], distance: int) -> Rope:
     pairs = {position: _pairs(rows, distance) for position, rows in lone_tokens.items()}
     points = {position: first + 1j * second for position, (first, second) in pairs.items()}
     frequencies = np.zeros(points[0].shape[1:])
-    for position in PROBED_POSITIONS[1:]:
+    for position in sorted(points)[1:]:
         turn = (points[position] * points[0].conj()).sum(0)
         frequencies += np.angle(turn * np.exp(-1j * position * frequencies)) / position
     return Rope(frequencies.astype(np.float32))

@@ -1,8 +1,6 @@
 """Finds the tensors in llama.cpp's saved state. What is not recognised is left alone, and so stays exact. Pure."""
 
 import struct
-from collections.abc import Iterator
-from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +31,7 @@ class Tensor(NamedTuple):
     data: Bytes
     kind: GGMLQuantizationType
     positions: Positions
+    has_keys: bool = False
 
     @property
     def width(self) -> int:
@@ -46,32 +45,33 @@ class Tensor(NamedTuple):
         self.data[rows] = quants.quantize(values, self.kind).view(np.uint8)
 
 
+class _Head(NamedTuple):
+    positions: Positions
+    # Of the tensors that may follow, so many hold keys.
+    keys: int
+    most_tensors: int
+    rest: Bytes
+
+
 def tensors_in(state: Bytes) -> list[Tensor]:
-    """In the order in which the model computes them: each layer's keys, and then its values."""
     found: list[Tensor] = []
     rest = state[_STATE_HEAD_BYTES:]
     while head := _cache_head(rest) or _recurrent_head(rest):
-        positions, most, rest = head
+        positions, keys, most, rest = head
         table: list[Tensor] = []
         # Some caches have no values, so the next thing may be another cache.
         while len(table) < most and not _cache_head(rest) and (tensor := _tensor(rest, positions)):
-            table.append(tensor)
+            table.append(tensor._replace(has_keys=len(table) < keys))
             rest = rest[_TENSOR_HEAD.size + tensor.data.size :]
-        half = (most + 1) // 2
-        found += _by_layer(table[:half], table[half:]) if len(table) == most else table
+        found += table
     return found
-
-
-def _by_layer(keys: list[Tensor], values: list[Tensor]) -> Iterator[Tensor]:
-    return filter(None, chain(*zip_longest(keys, values)))
 
 
 def _words(data: Bytes) -> Positions:
     return data[: len(data) // 4 * 4].view(np.int32)
 
 
-def _cache_head(data: Bytes) -> tuple[Positions, int, Bytes] | None:
-    """The cells' positions, how many tensors may follow, and the bytes from there on."""
+def _cache_head(data: Bytes) -> _Head | None:
     words = _words(data)
     if len(words) < 2 or words[0] != 1 or (cells := int(words[1])) <= 0:
         return None
@@ -86,15 +86,15 @@ def _cache_head(data: Bytes) -> tuple[Positions, int, Bytes] | None:
             and layers > 0
             and _tensor(data[4 * end :], table[:, 0])
         ):
-            return table[:, 0], int(layers) * (1 if is_transposed else 2), data[4 * end :]
+            return _Head(table[:, 0], int(layers), int(layers) * (1 if is_transposed else 2), data[4 * end :])
     return None
 
 
-def _recurrent_head(data: Bytes) -> tuple[Positions, int, Bytes] | None:
+def _recurrent_head(data: Bytes) -> _Head | None:
     words = _words(data)[:_RECURRENT_HEAD_WORDS]
     if len(words) < _RECURRENT_HEAD_WORDS or words[0] != 1 or words[2] or words[3] or words[4] <= 0:
         return None
-    return words[1:2], 2 * int(words[4]), data[words.nbytes :]
+    return _Head(words[1:2], 0, 2 * int(words[4]), data[words.nbytes :])
 
 
 def _tensor(data: Bytes, positions: Positions) -> Tensor | None:

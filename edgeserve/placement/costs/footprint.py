@@ -1,6 +1,7 @@
 """The memory that an engine needs beside the weights."""
 
 from edgeserve.engine.records import LONGEST_DRAFT, PAGE_TRANSIT_BYTES, KvType
+from edgeserve.kv.codec import MEMORY_BYTES_PER_VALUE
 from edgeserve.placement.records import Wishes
 from edgeserve.placement.shape.records import Attention, Shape
 from experts.pages import LARGE_PAGE
@@ -39,6 +40,12 @@ def buffer_bytes(shape: Shape, wishes: Wishes, context: int) -> int:
 def process_bytes(shape: Shape) -> int:
     """With room for pages on their way to the disk, and a checkpoint among them."""
     return PROCESS_BYTES + TOKENISER_BYTES * shape.vocabulary + PAGE_TRANSIT_BYTES + shape.state_bytes
+
+
+def codec_bytes(shape: Shape, wishes: Wishes) -> int:
+    """For its codebooks, and for a page or a checkpoint that is being unpacked."""
+    paged_values = sum(group.kv_values for group in shape.attention if not group.window)
+    return MEMORY_BYTES_PER_VALUE * paged_values + shape.state_bytes if wishes.kv_codec else 0
 
 
 def _state_bytes(shape: Shape, wishes: Wishes) -> int:

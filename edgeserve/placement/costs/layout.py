@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from edgeserve.engine.gpu_records import GpuPlan
 from edgeserve.engine.records import MOST_CONTEXT_TOKENS, Reading
 from edgeserve.errors import UserError
-from edgeserve.placement.costs.footprint import buffer_bytes, kv_bytes, process_bytes, touched_kv_bytes
+from edgeserve.placement.costs.footprint import buffer_bytes, codec_bytes, kv_bytes, process_bytes, touched_kv_bytes
 from edgeserve.placement.costs.gpu_speed import absent_share, cached_bytes
 from edgeserve.placement.costs.predict import Pace, SpeedModel
 from edgeserve.placement.nodes import Node
@@ -94,9 +94,8 @@ def lay_out(shape: Shape, node: Node, wishes: Wishes, context: int, used: int, g
     kv = Tiers(gpu_context, touched * (whole_kv - gpu_context) // max(1, whole_kv))
     drivers = sum(each.host_bytes for each in node.gpus if each.name in gpu.names)
     gpu_working = sum(s.working_bytes + s.driver_bytes + s.cache_bytes - cached_bytes(shape, s) for s in shares)
-    working_ram = (
-        process_bytes(shape) + buffer_bytes(shape, wishes, context) + drivers + wishes.speculation.drafter_bytes
-    )
+    for_options = wishes.speculation.drafter_bytes + codec_bytes(shape, wishes)
+    working_ram = process_bytes(shape) + buffer_bytes(shape, wishes, context) + drivers + for_options
     copies, unified = _trunk_copy_bytes(shape, gpu), sum(s.needed_bytes for s in shares if s.unified)
     needed = trunk.ram + tables.ram + kv.ram + working_ram + copies + unified
     whole, cached = sum(s.expert_bytes for s in shares), sum(cached_bytes(shape, s) for s in shares)
