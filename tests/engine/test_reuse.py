@@ -123,6 +123,16 @@ def test_requests_that_arrive_together_compute_their_common_beginning_once(path)
     assert distance(bench.logits[requests[-1]], cold(path, prompts[-1])) < ROUNDING
 
 
+def test_requests_that_arrive_together_restore_a_long_common_beginning_once(models):
+    with opened(path := models["granitemoe"]) as bench:
+        bench.ask(beginning := conversation(bench, 1100, 5))
+    with opened(path) as bench:
+        for seed in (5, 6, 7, 8):
+            bench.send(beginning + bench.turn(seed, 20), 30)
+        bench.work()
+        assert bench.computed <= 4 * 55 and bench.core.context.sequences.cells.used <= 1105 + 4 * 55
+
+
 def test_other_owners_share_nothing(path):
     with opened(path) as bench:
         prompt = conversation(bench, 300, 5)

@@ -32,6 +32,8 @@ _SECONDS_FOR_GRAMMAR, _SECONDS_FOR_PEERS = 0.02, 0.01
 _LEAST_CHUNK_TOKENS, _LEAST_CHUNK_TOKENS_FROM_DISK = 16, 64
 # A request waits for a running one that is about to compute this much of its text.
 _TOKENS_WORTH_WAITING_FOR = 64
+# Or to restore this much. Each would else restore a copy, into cells of its own.
+_CELLS_WORTH_WAITING_FOR = 1024
 Replies = list[tuple[int, Reply]]
 
 
@@ -215,7 +217,10 @@ class Batcher:
         common = min(chain.common_length(other.chain), len(chain) - 1)
         if needs_checkpoint:
             common = chain.last_cut(common)
-        if waits := other.length < common >= route.reused_tokens + _TOKENS_WORTH_WAITING_FOR:
+        least = route.reused_tokens + _TOKENS_WORTH_WAITING_FOR
+        if other.to_restore and not needs_checkpoint:
+            least = min(least, (route.taken.tokens if route.taken else 0) + _CELLS_WORTH_WAITING_FOR)
+        if waits := other.length < common >= least:
             request.waits_for = other, common
             if needs_checkpoint:
                 other.checkpoints_due.add(common)
