@@ -1,6 +1,7 @@
 """Learns how soon pages are used again, from the hits that this engine sees. Pure."""
 
 from enum import IntEnum
+from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +34,7 @@ class Reuse:
 
     def observe(self, history: History, age: float, hit: bool) -> None:
         """A page was used again at that age, or was lost sight of."""
-        self._exposure[history] += _spans_lived(np.array(age))
+        self._exposure[history] += _lived(np.array(age), np.arange(len(_ENDS)))
         self._hits[history, _span(age)] += hit
         if self._exposure[history, 0] > _PAGES_REMEMBERED:
             self._hits[history] /= 2
@@ -44,18 +45,28 @@ class Reuse:
 
         That they have waited so long is evidence too. A page counts as kept for the time that suits it best.
         """
-        exposure = self._exposure.copy()
-        np.add.at(exposure, histories, _spans_lived(ages))
+        spans = _span(ages)
+        exposure = self._exposure + _exposure_of(histories, ages, spans)
         hazard = np.minimum((self._hits + _PRIOR_SHARES * _PRIOR_PAGES) / (exposure + _PRIOR_PAGES), 0.95)
         waiting = np.cumprod(1 - hazard, axis=1) / (1 - hazard)
         hits, seconds = waiting * hazard, waiting * _WIDTHS
         best = [(hits[:, span:].cumsum(1) / seconds[:, span:].cumsum(1)).max(1) for span in range(len(_ENDS))]
-        return np.array(best)[_span(ages), histories]
+        return np.array(best)[spans, histories]
 
 
 def _span(ages: float | NDArray[np.float64]) -> NDArray[np.intp]:
     return np.minimum(np.searchsorted(_ENDS, np.asarray(ages)), len(_ENDS) - 1)
 
 
-def _spans_lived(ages: NDArray[np.float64]) -> NDArray[np.float64]:
-    return np.clip((ages[..., None] - (_ENDS - _WIDTHS)) / _WIDTHS, 0, 1)
+def _lived(ages: NDArray[np.float64], spans: NDArray[np.intp]) -> NDArray[np.float64]:
+    """The share of each span that has passed at that age."""
+    return np.clip((ages - (_ENDS - _WIDTHS)[spans]) / _WIDTHS[spans], 0, 1)
+
+
+def _exposure_of(
+    histories: NDArray[np.intp], ages: NDArray[np.float64], spans: NDArray[np.intp]
+) -> NDArray[np.float64]:
+    """Each page has lived through all spans before its own, and a part of that."""
+    places, shape = histories * len(_ENDS) + spans, (len(History), len(_ENDS))
+    pages, parts = (np.bincount(places, each, prod(shape)).reshape(shape) for each in (None, _lived(ages, spans)))
+    return pages.sum(1, keepdims=True) - pages.cumsum(1) + parts

@@ -48,13 +48,15 @@ def folder() -> Path:
 
 def stored_files() -> Iterator[StoredFile]:
     """Of all models. It also removes what a killed writer has left."""
-    for path in folder().glob("*"):
-        with suppress(OSError, ValueError):
-            status = path.stat()
-            if path.suffix == _SUFFIX:
-                yield StoredFile(bytes.fromhex(path.stem), status.st_size, status.st_mtime)
-            elif path.suffix == _UNFINISHED and time.time() - status.st_mtime > _SECONDS_TO_FINISH:
-                path.unlink()
+    # Streams wait for this, and a Path for each of many thousand files would take most of its time.
+    with suppress(OSError), os.scandir(folder()) as entries:
+        for entry in entries:
+            with suppress(OSError, ValueError):
+                status = entry.stat()
+                if entry.name.endswith(_SUFFIX):
+                    yield StoredFile(bytes.fromhex(entry.name.removesuffix(_SUFFIX)), status.st_size, status.st_mtime)
+                elif entry.name.endswith(_UNFINISHED) and time.time() - status.st_mtime > _SECONDS_TO_FINISH:
+                    Path(entry).unlink()
 
 
 def clear() -> None:

@@ -1,5 +1,8 @@
+import numpy as np
+
 from benchmarks import page_eviction, workload
 from edgeserve.engine.records import PromptCost
+from edgeserve.kv import reuse
 from edgeserve.kv.index import Index, Tier
 from edgeserve.kv.reuse import History
 
@@ -31,6 +34,14 @@ def test_the_chance_of_reuse_is_learnt_even_from_pages_that_were_evicted():
         first_to_go(now)
         index.touch(f"{History.OPENED} at {now}".encode(), now + 20, 1)
     assert first_to_go(3000) is History.CONTINUED
+
+
+def test_waiting_pages_count_as_much_together_as_one_by_one():
+    chance, one_by_one = np.random.default_rng(0), reuse.Reuse()
+    histories, ages = chance.integers(len(History), size=200), np.exp(chance.uniform(-1, 17, 200)) - 1
+    for history, age in zip(histories, ages, strict=True):
+        one_by_one.observe(history, age, hit=False)
+    assert np.allclose(reuse._exposure_of(histories, ages, reuse._span(ages)), one_by_one._exposure)
 
 
 def test_in_half_the_room_an_agent_loses_less_time_than_under_lru(granite):
