@@ -6,6 +6,8 @@ from edgeserve.chat.records import ChatRequest, Refusal, Schema
 
 # As at Anthropic. Agents send each old screenshot again at every turn.
 MAX_BODY_BYTES = 32 * 2**20
+# Once parsed, each may take 200 bytes, and no stream goes on while they are. Texts that fit a context have far fewer.
+MAX_VALUES = 2**20
 
 # For dialects to put on their lists, so that a vast one is refused before it is looked through.
 MAX_MESSAGES = 20_000

@@ -8,6 +8,7 @@ import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.responses import JSONResponse
 
+from edgeserve.api.limits import MAX_VALUES
 from edgeserve.chat.records import Refusal
 
 
@@ -28,6 +29,9 @@ SomeBody = TypeVar("SomeBody", bound=Body)
 
 
 def parse(raw: bytes, shape: type[SomeBody]) -> SomeBody:
+    if len(raw) > MAX_VALUES and sum(map(raw.count, b",[{")) > MAX_VALUES:
+        message = f"The body has more than {MAX_VALUES:,} commas and opening brackets: send less at once."
+        raise Refusal(message, "request_too_large")
     try:
         # Unlike the standard library's parser, this one refuses lone surrogates and bounds the nesting.
         document = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings="keys")

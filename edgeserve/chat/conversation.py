@@ -112,15 +112,18 @@ def _with_results(messages: Sequence[Message]) -> list[tuple[Message, list[Messa
     paired: list[tuple[Message, list[Message | None]]] = []
     # The places that wait for a result, by the id of their call. Some clients give all calls the same.
     places: dict[str, list[tuple[list[Message | None], int]]] = {}
+    # Those of the last message. It goes on where it stopped, or thousands of results would take seconds.
+    vacant: Iterator[int] = iter(())
     for message in messages:
         if message.role == "tool" and places.get(message.call_id):
             results, index = places[message.call_id].pop()
             results[index] = message
-        elif message.role == "tool" and not message.call_id and paired and None in (results := paired[-1][1]):
-            results[results.index(None)] = message
+        elif message.role == "tool" and not message.call_id and (free := next(vacant, None)) is not None:
+            paired[-1][1][free] = message
         else:
             results = [None for _ in message.calls]
             paired.append((message, results))
+            vacant = (index for index, result in enumerate(results) if result is None)
             for index, call in reversed(list(enumerate(message.calls))):
                 if call.id:
                     places.setdefault(call.id, []).append((results, index))

@@ -19,7 +19,8 @@ from edgeserve.engine.child import COMMAND
 from edgeserve.engine.messages import encode, receive
 from edgeserve.engine.records import ModelFacts
 
-MAX_SECONDS = 5.0
+# Of a core, and as many times as long by the clock: on a busy machine a sound template is slow too.
+MAX_SECONDS, PATIENCE = 5.0, 6
 MAX_MEMORY_BYTES = 512 * 2**20
 CHECK_EVERY_SECONDS = 0.02
 
@@ -78,7 +79,7 @@ class Renderer:
             self._child = await asyncio.create_subprocess_exec(
                 *COMMAND, "edgeserve.chat.composer", stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
             )
-            job = encode((self._source, self._facts, MAX_SECONDS)) + job
+            job = encode((self._source, self._facts, PATIENCE * MAX_SECONDS)) + job
         child = self._child
         assert child.stdin and child.stdout
         child.stdin.write(job)
@@ -94,11 +95,14 @@ class Renderer:
 
 
 async def _watch(pid: int, reply: asyncio.Future[Any]) -> None:
-    deadline = time.monotonic() + MAX_SECONDS
+    if (await asyncio.wait([reply], timeout=CHECK_EVERY_SECONDS))[0]:
+        return
+    child, deadline = psutil.Process(pid), time.monotonic() + PATIENCE * MAX_SECONDS
+    used_before = sum(child.cpu_times()[:2])
     while not (await asyncio.wait([reply], timeout=CHECK_EVERY_SECONDS))[0]:
-        if time.monotonic() > deadline:
+        if sum(child.cpu_times()[:2]) > used_before + MAX_SECONDS or time.monotonic() > deadline:
             raise _failed(f"it ran for more than {MAX_SECONDS:g} s")
-        if psutil.Process(pid).memory_info().rss > MAX_MEMORY_BYTES:
+        if child.memory_info().rss > MAX_MEMORY_BYTES:
             raise _failed(f"it took more than {MAX_MEMORY_BYTES // 2**20} MiB of memory")
 
 

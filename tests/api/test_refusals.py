@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edgeserve.api.limits import MAX_ANSWERS, MAX_BODY_BYTES, MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH, MAX_TOOLS
+from edgeserve.api.limits import MAX_ANSWERS, MAX_BODY_BYTES, MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH, MAX_TOOLS, MAX_VALUES
 from edgeserve.api.openai.chat_request import ChatBody
 from edgeserve.api.wire import parse
 from edgeserve.chat.records import Refusal
@@ -46,6 +46,11 @@ MALFORMED = {
 @pytest.mark.parametrize("body", MALFORMED.values(), ids=MALFORMED)
 def test_malformed_json(daemon, body):
     assert error_of(daemon.http.post(CHAT, content=body), 400)["type"] == "invalid_request_error"
+
+
+def test_a_body_of_countless_values_is_refused_before_it_is_parsed(daemon):
+    body = HELLO % (b'"x":[' + b"[]," * (MAX_VALUES // 2) + b"0]")
+    assert "commas" in error_of(daemon.http.post(CHAT, content=body), 413)["message"]
 
 
 def test_a_byte_order_mark_is_fine(daemon):

@@ -115,6 +115,13 @@ def test_results_find_their_calls_without_ids_and_behind_other_messages():
     assert Family(HARMONY).text(HI, asking, result("B", 1), SYSTEM, result("A")) == expected
 
 
+def test_results_without_ids_are_not_compared_with_all_before_them(monkeypatch):
+    compared = []
+    monkeypatch.setattr(Message, "__eq__", lambda *_: bool(compared.append(1)))
+    Family(HERMES).text(HI, calling(*["{}"] * 100), *[Message("tool", "Done.")] * 100)
+    assert len(compared) < 1000
+
+
 def test_a_schema_that_the_template_cannot_print_is_listed_as_json():
     tool = Tool("pick", "", {"properties": {"n": {"enum": [1, 2], "default": 1}}})
     assert '"enum": [1, 2]' in Family(HARMONY).text(HI, tools=(tool,))

@@ -1,4 +1,6 @@
 import asyncio
+import os
+import signal
 from datetime import date
 from functools import cache
 
@@ -101,6 +103,20 @@ def test_a_bad_template_fails_clearly_and_the_next_request_works(source, cause):
         child = renderer.Renderer(f"{{% if messages[0].content == 'go' %}}{source}{{% endif %}}ok", FACTS)
         with pytest.raises(Refusal, match=f"{cause}.*--template"):
             await child.render(request("go"))
+        assert (await child.render(request(""))).prompt == ["ok"]
+        await child.stop()
+
+    asyncio.run(scenario())
+
+
+def test_a_template_is_not_blamed_for_the_time_that_it_gets_no_core(monkeypatch):
+    async def scenario():
+        child = renderer.Renderer("ok", FACTS)
+        await child.render(None)
+        monkeypatch.setattr(renderer, "MAX_SECONDS", 0.2)
+        monkeypatch.setattr(renderer, "PATIENCE", 500)
+        os.kill(child.pid, signal.SIGSTOP)
+        asyncio.get_running_loop().call_later(0.4, os.kill, child.pid, signal.SIGCONT)
         assert (await child.render(request(""))).prompt == ["ok"]
         await child.stop()
 
