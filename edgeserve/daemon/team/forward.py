@@ -9,7 +9,7 @@ import httpx
 
 from edgeserve.chat.records import Refusal
 from edgeserve.daemon.team.setbacks import Setbacks
-from edgeserve.daemon.team.terms import MAX_BYTES, Line, Order, Text, Trouble, are_tokens
+from edgeserve.daemon.team.terms import MAX_BYTES, Line, Order, Text, Trouble, are_tokens, is_sound
 from edgeserve.engine.messages import Cancel, Cleared, ClearPages, Command, Generate, Reply, Report, Tokenise
 from edgeserve.engine.records import Finish, ModelFacts, Token
 from edgeserve.engine.supervision.calls import EngineFailure
@@ -19,7 +19,6 @@ from edgeserve.pool.compute.borrower import OUT_OF_TOUCH
 from edgeserve.pool.pool import Pool
 from edgeserve.pool.records import Peer, plain_sentence
 
-MAX_LAYERS = 1024
 Replies = Sequence[tuple[int, Reply | Exception]]
 
 
@@ -30,7 +29,7 @@ class Served:
         self.pool, self.peer, self._setbacks, self._digest = pool, peer, setbacks, digest
 
     async def shape(self) -> Shape:
-        if not (shape := (await self.ask("shape")).shape) or not 0 < shape.layers == len(shape.by_layer) <= MAX_LAYERS:
+        if not (shape := (await self.ask("shape")).shape) or not is_sound(shape):
             raise self.nonsense()
         return shape
 

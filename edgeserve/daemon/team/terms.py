@@ -3,7 +3,8 @@
 It is all in tokens, so that a stream can go on anywhere from those already sent.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -16,7 +17,7 @@ from edgeserve.placement.shape.records import Shape
 
 # Of a request's body, and of one line of an answer.
 MAX_BYTES = 64 * 2**20
-MAX_TOP_LOGPROBS = 100
+MAX_TOP_LOGPROBS, MAX_LAYERS, MAX_SIZE = 100, 1024, 2**50
 
 
 class _Terms(BaseModel):
@@ -82,6 +83,23 @@ class Line(_Terms):
     events: list[Token | Cached | Finish] = []
     activity: Activity | None = None
     trouble: Trouble | None = None
+
+
+def is_sound(shape: Shape) -> bool:
+    """The planner trusts a shape, and would overflow or divide by zero on any other."""
+    return (
+        0 < shape.layers == len(shape.by_layer) <= MAX_LAYERS
+        and all(0 <= size < MAX_SIZE for size in _numbers(astuple(shape)))
+        and shape.trained_context > 0
+        and shape.trunk_bytes >= shape.embedding_bytes + sum(layer.trunk_bytes for layer in shape.by_layer)
+        and shape.layer_expert_bytes == tuple(layer.expert_bytes for layer in shape.by_layer if layer.expert_bytes)
+        and (0 < shape.experts_used <= shape.experts or not shape.expert_bytes)
+    )
+
+
+def _numbers(fields: tuple[object, ...]) -> Iterator[int]:
+    for field in fields:
+        yield from _numbers(field) if isinstance(field, tuple) else [field] if isinstance(field, int) else []
 
 
 def are_tokens(ids: Sequence[int], facts: ModelFacts) -> bool:
