@@ -122,7 +122,7 @@ def _plan_rows(report: dict[str, Any]) -> dict[str, str]:
     if report["replans"]:
         last = report["replans"][-1]
         rows["Replan"] = f"at {time.strftime('%X', time.localtime(last['at']))}. {last['reason']}"
-    return rows | ({"Note": " ".join(plan["remarks"])} if plan["remarks"] else {})
+    return rows | ({"Note": " ".join(notes)} if (notes := plan["remarks"] + report["unmet"]) else {})
 
 
 def _embedding_rows(report: dict[str, Any]) -> dict[str, str]:

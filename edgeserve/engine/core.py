@@ -70,6 +70,9 @@ class Core(AbstractContextManager["Core"]):
             sliding = 0 if self.residents.layout is Layout.SNAPSHOTS else model.positions(context.sequences.capacity)
             self.facts = replace(
                 facts,
+                kv_type=options.kv_type,
+                parallel=context.parallel,
+                has_draft_model=bool(speculation.model_path and self.speculator.report().longest),
                 most_beams=self.batcher.most_beams,
                 kv_codec=self.coder.is_lossy,
                 unlisted_bytes=context.footprint.unlisted_bytes,

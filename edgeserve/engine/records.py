@@ -125,6 +125,10 @@ class ModelFacts:
     unlisted_bytes: int = 0
     # How long a text may become under sliding attention. 0 for a model whose sequences cannot give up tokens.
     sliding_tokens: int = 0
+    kv_type: KvType = "f16"
+    # How many requests it runs at once.
+    parallel: int = 0
+    has_draft_model: bool = False
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from edgeserve.settings import Settings
 from edgeserve.up.default_model import remember
 from edgeserve.up.log import date_messages, keep_logs_short, start_logging
 from edgeserve.up.signals import on_stop_signals
+from edgeserve.up.unused import unused_options
 
 if TYPE_CHECKING:
     from edgeserve.api.server import HttpServer
@@ -78,6 +79,9 @@ async def _live(settings: Settings, doors: Sequence[Door], describe_ready: Descr
         await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
         if not stop.is_set():
             model = await loading
+            for sentence in unused_options(settings, has_chat_model=bool(host.default)):
+                logging.warning(sentence)
+                host.journal.note(sentence)
             await opening
             collector.settle()
             tenant = host.tenants.get(model.path) if model else None
@@ -137,8 +141,6 @@ async def _load(front: Front, settings: Settings) -> library.LocalModel | None:
             raise UserError(f"{spec} is not an embedding model: give --embedding-model one, in GGUF form.")
     if settings.model is None:
         logging.warning(NO_MODEL)
-        if template:
-            logging.warning("--template is not used, since it is only for the model that `up` is given.")
         front.state = "ready"
         return None
     model = await _obtain(front, settings.model)

@@ -10,17 +10,20 @@ from typing import Any
 from edgeserve.api.status.gpus import gpu_memory_report, gpu_reports
 from edgeserve.api.status.places import layer_places, node_reports
 from edgeserve.api.status.requests import requests_report
+from edgeserve.api.status.unmet import unmet_wishes
 from edgeserve.daemon.front import Front
 from edgeserve.daemon.hosting.host import Host
 from edgeserve.daemon.hosting.tenant import ChatTenant, Tenant
 from edgeserve.engine.embedding.embedder import Embedder
+from edgeserve.engine.records import ModelFacts
 from edgeserve.engine.reports import EngineStatus, KernelReport, Work
 from edgeserve.engine.sliding import Window
 from edgeserve.models import progress
 from edgeserve.placement.records import Plan, Wishes
 from edgeserve.placement.shape.records import Shape
 
-_KEYS = "model context_tokens engine experts kernels plan replans store pages speed drafts gpus nodes timesheet token"
+_KEYS = "model context_tokens engine experts kernels plan replans unmet"
+_KEYS += " store pages speed drafts gpus nodes timesheet token"
 NO_MODEL = dict.fromkeys(_KEYS.split())
 # Each look reads the disk.
 _version = cache(version)
@@ -97,9 +100,9 @@ def _model_report(tenant: ChatTenant, engine: EngineStatus, host: Host) -> dict[
             "pid": engine.pid,
             "is_running": tenant.is_running,
             "threads": facts.threads,
-            "kv_type": plan.kv_type,
+            "kv_type": facts.kv_type,
             "kv_codec": facts.kv_codec,
-            "parallel": tenant.survey.wishes.parallel,
+            "parallel": facts.parallel,
             "running": engine.running,
             "waiting": engine.waiting,
             "widest_batch": engine.widest_batch,
@@ -112,6 +115,7 @@ def _model_report(tenant: ChatTenant, engine: EngineStatus, host: Host) -> dict[
         "kernels": engine.kernels.trials,
         "plan": plan.as_json() | {"nodes": nodes},
         "replans": list(map(asdict, tenant.replans)),
+        "unmet": _unmet(tenant, facts, host) if tenant.is_running else [],
         "store": asdict(engine.store),
         "pages": asdict(engine.pages),
         "drafts": asdict(engine.drafts),
@@ -121,6 +125,11 @@ def _model_report(tenant: ChatTenant, engine: EngineStatus, host: Host) -> dict[
         "timesheet": vars(engine.timesheet),
         "token": _token(tenant, plan, engine),
     }
+
+
+def _unmet(tenant: ChatTenant, facts: ModelFacts, host: Host) -> list[str]:
+    is_named_by_up, plan = host.default is not None and host.default.path == tenant.model.path, tenant.plan
+    return unmet_wishes(host.placer.wishes, is_named_by_up, facts, plan.host if plan.elsewhere else None)
 
 
 def _experts(kernels: KernelReport, shape: Shape) -> dict[str, Any]:
