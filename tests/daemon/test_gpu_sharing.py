@@ -58,14 +58,16 @@ class Machine:
     def __init__(self, monkeypatch):
         self.engines, self.game_bytes, self.is_lost, self.most_held_bytes = [], 0, False, 0
         for target, value in {
-            "daemon.placer.survey": lambda model, wishes, *_: Survey(model, self._shape, node(0), wishes, False),
-            "daemon.placer.EngineProcess.start": self._start,
-            "daemon.tenant.Renderer": lambda *_: AsyncMock(pid=None),
-            "daemon.tenant.Chat": Mock(),
-            "daemon.account.system_memory": lambda: SystemMemory(64 * GB, 60 * GB),
-            "placement.memory.system_memory": lambda: SystemMemory(64 * GB, 60 * GB),
-            "daemon.account.resident_bytes": lambda _: 0,
-            "daemon.gpu_account.found_gpus": self._sight,
+            "daemon.hosting.placer.survey": lambda model, wishes, *_: Survey(
+                model, self._shape, node(0), wishes, False
+            ),
+            "daemon.hosting.placer.EngineProcess.start": self._start,
+            "daemon.hosting.tenant.Renderer": lambda *_: AsyncMock(pid=None),
+            "daemon.hosting.tenant.Chat": Mock(),
+            "daemon.hosting.account.system_memory": lambda: SystemMemory(64 * GB, 60 * GB),
+            "placement.memory.machine.system_memory": lambda: SystemMemory(64 * GB, 60 * GB),
+            "daemon.hosting.account.resident_bytes": lambda _: 0,
+            "daemon.hosting.gpu_account.found_gpus": self._sight,
             "placement.profile.measured_gpus": lambda *_: [GPU],
             "daemon.gpu_steward.SECONDS_BETWEEN_LOOKS": 0.02,
             "daemon.gpu_steward.SECONDS_AFTER_FAULT": 0.02,
