@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from edgeserve.engine import speculator
 from edgeserve.engine.drafting import Batch, BatchCosts, best_draft
@@ -48,6 +50,31 @@ def test_the_longest_match_is_copied_and_a_loop_goes_round():
 def test_a_copy_goes_on_after_an_edit():
     source = [*range(100, 120), 5, 6, 7, *range(120, 200), 5, 8, 8]
     assert following(source, [*range(100, 119), 42, 43, 5]).draft(2) == [6, 7]
+
+
+def test_an_edit_is_made_again_in_later_drafts_until_it_fails():
+    source = [*range(100, 120), 5, *range(120, 140), 5, *range(140, 160), 5, 160, 5, 161]
+    text = [*range(100, 120), 6, 7, *range(120, 138)]
+    assert following(source, text).draft(6) == [138, 139, 6, 7, 140, 141]
+    assert following(source, [*text, 138, 139, 6]).draft(2) == [7, 140]
+    assert following(source, [*text, 138, 139, 5, *range(140, 159)]).draft(3) == [159, 5, 160]
+
+
+def test_an_answer_that_opens_with_a_copy_is_trusted_sooner_than_one_that_repeats_the_question():
+    prompt = list(range(100, 300))
+    copy, echo = (following(prompt, [1, *range(start, start + 4)]).chances(1)[0] for start in (110, 280))
+    assert copy > 0.8 and echo < 0.5
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 30), st.lists(st.integers(0, 5), max_size=2)), max_size=9))
+def test_any_edited_copy_has_a_draft_wherever_it_has_chances(pieces):
+    text = array("i", [token * token % 11 for token in range(45)])
+    lookup = Lookup(text, 400)
+    for start, length, inserted in pieces:
+        for token in [*text[-start:][:length], *inserted]:
+            text.append(token)
+            lookup.catch_up()
+            assert not lookup.chances(15) or len(lookup.draft(15)) == 15
 
 
 def test_guesses_that_keep_failing_are_no_longer_trusted():
