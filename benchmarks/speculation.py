@@ -104,10 +104,14 @@ def _speed(answers: Sequence[Timed]) -> float:
     return sum(answer.tokens for answer in answers) / sum(answer.seconds for answer in answers)
 
 
-def _round(setup: servers.Setup, flags: Sequence[str], modes: Sequence[str], asks: Sequence[Ask]) -> list[Pair]:
+def _round(
+    setup: servers.Setup, flags: dict[str, list[object]], modes: Sequence[str], asks: Sequence[Ask]
+) -> list[Pair]:
     """On a fresh pair of servers, which are started in that order and take turns at going first."""
     with ExitStack() as stack:
-        running = {mode: stack.enter_context(servers.ours(setup, [*flags, "--speculate", mode])) for mode in modes}
+        running = {
+            mode: stack.enter_context(servers.ours(setup, [*flags[mode], "--speculate", mode])) for mode in modes
+        }
         for server in running.values():
             watch.wait_until_filled(server)
         pairs = []
@@ -135,14 +139,16 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=6, choices=range(1, 7), help="how many prompts of each kind")
     parser.add_argument("--tokens", type=int, default=400, help="the most in an answer")
     parser.add_argument("--share", type=float, help="of the experts that RAM is to hold")
+    parser.add_argument("--draft-model", action="store_true", help="draft with Granite at its own width, too")
     options = parser.parse_args()
     if set(options.kinds) - set(PROMPTS):
         parser.error(f"the kinds are: {', '.join(PROMPTS)}")
     setup = servers.Setup(granite(options.width), default_threads(), context=0)
     # Pages that one server saves after an answer would slow the other's.
-    flags = ["--cache", "off"]
+    shared: list[object] = ["--cache", "off"]
     if options.share:
-        flags += ["--memory", f"{memory_for(setup.model, options.share)}B", "--context", "2k"]
+        shared += ["--memory", f"{memory_for(setup.model, options.share)}B", "--context", "2k"]
+    flags = {"off": shared, "auto": shared + ["--draft-model", granite()] * options.draft_model}
     pairs = []
     # A process is a little faster or slower for as long as it lives, so each half of the prompts has its own servers.
     for half, modes in enumerate([("off", "auto"), ("auto", "off")]):
