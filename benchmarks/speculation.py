@@ -151,7 +151,7 @@ def main() -> None:
     flags = {"off": shared, "auto": shared + ["--draft-model", granite()] * options.draft_model}
     pairs = []
     # A process is a little faster or slower for as long as it lives, so each half of the prompts has its own servers.
-    for half, modes in enumerate([("off", "auto"), ("auto", "off")]):
+    for half, modes in enumerate([("off", "auto"), ("auto", "off")][: options.count]):
         asks = [
             Ask(kind, PROMPTS[kind][number], TEMPERATURES[number // 2 % 2], options.tokens)
             for kind in options.kinds

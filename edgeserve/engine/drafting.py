@@ -82,7 +82,10 @@ class BatchCosts:
     def __init__(self) -> None:
         self._weights: list[float] = _USUAL_WEIGHTS.tolist()
         self._squares, self._products = np.zeros_like(_FIRMNESS), np.zeros_like(_USUAL_WEIGHTS)
-        self._last: tuple[Batch, float] | None = None
+        self._last: Batch | None = None
+        # Its time, unless it was the first of its size.
+        self._last_seconds: float | None = None
+        self._sizes: set[tuple[int, int]] = set()
         # Of a batch of one token, lately.
         self.unit_seconds = 0.0
 
@@ -91,17 +94,20 @@ class BatchCosts:
         return math.exp(sum(map(mul, self._weights, batch.traits)))
 
     def changes_for(self, streams: int, drafted: int) -> int:
-        return not self._last or self._last[0][:2] != (streams, drafted)
+        return not self._last or self._last[:2] != (streams, drafted)
 
     def note(self, streams: int, drafted: int, seconds: float) -> None:
         batch = Batch(streams, drafted, self.changes_for(streams, drafted))
-        last, self._last = self._last, (batch, seconds)
+        last, last_seconds = self._last, self._last_seconds
+        # A size's first batch also makes its graph and touches fresh memory. Judged by that, it would get no second.
+        self._last, self._last_seconds = batch, seconds if batch[:2] in self._sizes else None
+        self._sizes.add(batch[:2])
         self._squares *= 1 - 1 / _BATCHES_REMEMBERED
         self._products *= 1 - 1 / _BATCHES_REMEMBERED
-        if last and last[0] != batch:
-            difference = np.subtract(batch.traits, last[0].traits)
+        if last and last != batch and last_seconds and self._last_seconds:
+            difference = np.subtract(batch.traits, last.traits)
             expected = difference @ self._weights
-            seen = np.clip(math.log(seconds / last[1]), expected - _LARGEST_SURPRISE, expected + _LARGEST_SURPRISE)
+            seen = np.clip(math.log(seconds / last_seconds), expected - _LARGEST_SURPRISE, expected + _LARGEST_SURPRISE)
             self._squares += np.outer(difference, difference)
             self._products += difference * seen
             self._fit()

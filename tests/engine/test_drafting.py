@@ -34,6 +34,14 @@ def test_costs_are_learnt_through_noise_pauses_and_a_changing_load(power):
     assert costs.relative(Batch(1, 15)) == pytest.approx(16**power, rel=0.15)
 
 
+def test_a_size_is_not_judged_by_its_first_batch():
+    costs = BatchCosts()
+    usual = costs.relative(Batch(1, 15))
+    for drafted, seconds in [(0, 1), (0, 1), (15, 20), (0, 1)]:
+        costs.note(1, drafted, seconds)
+    assert costs.relative(Batch(1, 15)) == usual
+
+
 def following(tokens, more):
     lookup = Lookup(text := array("i", tokens), len(tokens) + len(more))
     text.extend(more)
