@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from edgeserve.cli.options import text_option
-from edgeserve.errors import UserError
 
 
 # All are taken as text: Settings checks them, so that they read the same here, in the environment and in config.toml.
@@ -137,10 +136,6 @@ def up(
         split=split or None,
         detach=detach,
     )
-    if window and settings.attention != "sliding":
-        raise UserError("--window is for sliding attention: add --attention sliding.")
-    if draft_model and settings.speculate == "off":
-        raise UserError("--draft-model is of no use while speculation is off: add --speculate auto.")
     with claim(settings) as (doors, running):
         settings.model = settings.model or default_model()
         if not settings.detach:

@@ -13,8 +13,6 @@ import openai
 import psutil
 import pytest
 
-from edgeserve.cli.serve import up
-from edgeserve.errors import UserError
 from tests.api.daemons import PATIENCE_SECONDS, Home, eventually, serving, user
 from tests.support.tiny_models import build
 
@@ -143,13 +141,6 @@ def test_a_bad_file_gives_one_sentence(home, tmp_path, mode):
     (tmp_path / "notes.gguf").write_text("not a model")
     assert "notes.gguf" in refusal(home.run("up", tmp_path / "notes.gguf", mode))
     assert not home.processes()
-
-
-def test_an_option_that_would_do_nothing_is_refused(tiny):
-    with pytest.raises(UserError, match="add --attention sliding"):
-        up(window="2k")
-    with pytest.raises(UserError, match="add --speculate auto"):
-        up(draft_model=str(tiny), speculate="off")
 
 
 @pytest.mark.parametrize("answer", [b"\n", b"Yes\n"])

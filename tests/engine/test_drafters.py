@@ -51,6 +51,7 @@ def test_a_draft_model_predicts_as_it_would_alone_after_taking_its_drafts_back(f
         prompt = bench.turn(0, 10)
         text = prompt + bench.answer(bench.ask(prompt, 30))
         drafter, chain = drafters.DraftModel(path, bench.core.model, 1, True, cleanup), Chain(b"", (), prompt)
+        assert not drafter._context.kernels.store_report().ssd_bytes
         for count, kept in [(3, 1), (1, 2), (7, 4), (3, 4), (3, 1), (7, 0)]:
             assert drafter.draft(chain, count) == text[len(chain) :][:count]
             for token in text[len(chain) :][:kept]:

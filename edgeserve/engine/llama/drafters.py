@@ -126,8 +126,10 @@ class DraftModel:
         self._context = context = cleanup.enter_context(Context(model, options, 1))
         if context.sequences.layout is Layout.SNAPSHOTS:
             raise UserError(f"A model of {path}'s family cannot take tokens back: give --draft-model another.")
-        # Its kernels are compiled now, and not in the middle of a stream.
+        # Its kernels are compiled and its experts read now, and not in the middle of a stream.
         self._predict(0, [0])
+        while context.kernels and context.kernels.supply.fill():
+            pass
         self._chain: Chain | None = None
         # The part of the chain that it has computed.
         self._start = self._end = 0

@@ -6,7 +6,7 @@ from edgeserve.cli.verify import verify
 from edgeserve.engine.llama import sequences
 from edgeserve.errors import UserError
 from edgeserve.kv import vault
-from edgeserve.models.verify import lossy, recall
+from edgeserve.models.verify import recall
 from edgeserve.models.verify.haystacks import Haystack
 from tests.engine.cores import opened
 from tests.engine.test_sliding import WINDOW, errors, reference
@@ -16,8 +16,7 @@ SHORT = {"tokens": "64", "lossy": True, "context": "512"}
 
 
 @pytest.fixture(autouse=True)
-def without_children(monkeypatch):
-    monkeypatch.setattr(lossy.isolated, "call", lambda function, *arguments: function(*arguments))
+def one_thread(monkeypatch):
     monkeypatch.setenv("EDGESERVE_THREADS", "1")
 
 
