@@ -38,7 +38,7 @@ def _marks(server: servers.Server, messages: list[dict[str, str]], tokens: int) 
         for choice in chunk["choices"]:
             text += choice["delta"].get("content") or ""
             count += len((choice.get("logprobs") or {}).get("content") or ())
-            if choice["finish_reason"] or due <= count <= tokens - STRETCH_TOKENS // 2:
+            if choice["finish_reason"] or due <= count < tokens:
                 yield Mark(count, time.perf_counter(), server.resident_bytes(), text)
                 due, text = (count // STRETCH_TOKENS + 1) * STRETCH_TOKENS, ""
 
@@ -62,16 +62,16 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=16000)
     parser.add_argument("--threads", type=int, default=default_threads())
     options = parser.parse_args()
-    if options.tokens < options.window + 2 * STRETCH_TOKENS:
-        parser.error(f"--tokens must pass the window by {2 * STRETCH_TOKENS}")
+    full, stretches = (-(-count // STRETCH_TOKENS) for count in (options.window, options.tokens))
+    if stretches <= full:
+        parser.error(f"--tokens must pass the window by {STRETCH_TOKENS}")
     flags = ["--attention", "sliding", "--window", options.window, "--cache", "off"]
     with servers.ours(servers.Setup(granite(), options.threads, context=0), flags) as server:
         watch.wait_until_filled(server)
         speeds, marks = [], list[Mark]()
-        for start, end in pairwise(_marks(server, [QUESTION], options.tokens)):
+        for start, end in pairwise(_marks(server, [QUESTION], stretches * STRETCH_TOKENS)):
             speeds.append(_speed(f"up to {end.tokens}", start, end))
             marks = [*(marks or [start]), end]
-        full = -(-options.window // STRETCH_TOKENS)
         again, exact = _exact_speed(server, marks[: full + 1]), _exact_speed(server, marks[:-1])
     last, memory = speeds[-1], marks[-1].resident_bytes / marks[full + 1].resident_bytes
     print(
