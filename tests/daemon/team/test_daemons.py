@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.api.daemons import eventually, user
-from tests.pool.serving.streams import counting, counts_right, freezer, report, runs_on, worker_of
+from tests.daemon.team.streams import counting, counts_right, freezer, report, runs_on, worker_of
 from tests.support.pools import paired_daemons
 from tests.support.tiny_models import build
 

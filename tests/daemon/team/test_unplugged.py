@@ -1,4 +1,4 @@
-from tests.pool.serving.streams import counting, counts_right, runs_on
+from tests.daemon.team.streams import counting, counts_right, runs_on
 from tests.support.lan import GIGABIT, Lan, pair
 from tests.support.tiny_models import build
 

@@ -9,7 +9,7 @@ import psutil
 from edgeserve.daemon.access.token import TOKEN
 from edgeserve.placement.memory.machine import server_bytes
 from tests.api.daemons import Home, eventually, user
-from tests.pool.serving.streams import runs_on
+from tests.daemon.team.streams import runs_on
 from tests.support.lan import pair
 from tests.support.pools import on_loopback
 from tests.support.tiny_models import build
