@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 from benchmarks.soak import judge
 from benchmarks.soak.dialects import body_of
@@ -24,7 +25,7 @@ from tests.api.daemons import Home
 from tests.support import tiny_models
 from tests.support.lan import GIGABIT, Lan
 
-# Of the soak's own time.
+# Of the soak's own time, for each model.
 AUDIT_SHARE = 0.15
 # Errors have an excuse most of the time, so a server that gave nothing else would pass.
 LEAST_ANSWERED_SHARE = 0.5
@@ -34,23 +35,24 @@ def _audit(soak: Soak, folder: Path, files: dict[str, Path], options: argparse.N
     """Asks for free texts again, each alone and from nothing, on a daemon without peers, drafts or a cache."""
     texts = [each for each in soak.exchanges if each.ask.kind == "prose" and each.reply.ending == "answer"]
     random.Random(options.seed).shuffle(texts)
-    gaps = []
     for name, file in files.items():
-        deadline = time.monotonic() + AUDIT_SHARE * options.duration
+        own, gaps = [each for each in texts if each.reply.model == name], list[float]()
         with Home(folder / f"undisturbed-{file.stem}") as quiet:
             daemon = quiet.up(file, "--context", CONTEXT_TOKENS, "--cache", "off", "--speculate", "off", *options.flags)
-            for number, exchange in enumerate(each for each in texts if each.reply.model == name):
+            deadline = time.monotonic() + AUDIT_SHARE * options.duration
+            for number, exchange in enumerate(own):
+                if number >= judge.LEAST_GAPS and time.monotonic() > deadline:
+                    break
                 body = body_of(replace(exchange.ask, dialect="chat", stream=False, model=""))
                 body |= {"logprobs": True, "top_logprobs": 20}
                 answer = daemon.http.post("/v1/chat/completions", json=body, headers={"x-api-key": str(number)})
                 soak.fault(soak.name_of(exchange), judge.fault_beside(exchange.reply, answer.raise_for_status().json()))
                 gaps.append(judge.gap_at_parting(exchange.reply.text, answer.json()["choices"][0]))
-                if time.monotonic() > deadline:
-                    break
-    print(
-        f"Of {len(texts)} free texts, {len(gaps)} were asked again: {gaps.count(0)} are the same, "
-        f"and the others part at a token that is at most {max(gaps, default=0):.2f} less likely"
-    )
+        print(
+            f"{name}: of {len(own)} free texts, {len(gaps)} were asked again, and {gaps.count(0)} are the same. Where "
+            f"they part, the gap is at most {max(gaps, default=0):.2f}, and {fmean(gaps or [0]):.3f} on average"
+        )
+        soak.fault(name, judge.fault_of_gaps(gaps))
 
 
 def _report_requests(soak: Soak) -> None:
