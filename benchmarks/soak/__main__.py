@@ -52,7 +52,7 @@ def _audit(soak: Soak, folder: Path, files: dict[str, Path], options: argparse.N
             f"{name}: of {len(own)} free texts, {len(gaps)} were asked again, and {gaps.count(0)} are the same. Where "
             f"they part, the gap is at most {max(gaps, default=0):.2f}, and {fmean(gaps or [0]):.3f} on average"
         )
-        soak.fault(name, judge.fault_of_gaps(gaps))
+        soak.fault(name, judge.fault_of_gaps(gaps, is_generated=file.parent == folder))
 
 
 def _report_requests(soak: Soak) -> None:

@@ -11,8 +11,8 @@ from benchmarks.soak.records import Ask, Census, Exchange, Json, Reply, Trouble
 
 # In log probability. Other batches and another order of cells round differently, which can swap tokens this close.
 NEAR_TIE = 1.0
-# But seldom, so the mean is far less. A model that is unsure of every token shows a wrong context only by that.
-MEAN_GAP, LEAST_GAPS = 0.1, 16
+# But seldom, so the mean is far less. A generated model heeds its context little, and shows a wrong one only by that.
+MEAN_GAP, MEAN_GAP_IF_GENERATED, LEAST_GAPS = 0.1, 0.025, 16
 # The statuses that a trouble may cause. A full disk and a switch of models excuse none.
 # A model that only the peer has is not found while that is away.
 EXCUSES = {"engine killed": {429, 503}, "memory short": {429, 503}}
@@ -80,9 +80,9 @@ def fault_beside(reply: Reply, undisturbed: Json) -> str | None:
     return None
 
 
-def fault_of_gaps(gaps: Sequence[float]) -> str | None:
+def fault_of_gaps(gaps: Sequence[float], is_generated: bool) -> str | None:
     """Of one model's free texts."""
-    is_off = sum(gaps) > MEAN_GAP * max(len(gaps), LEAST_GAPS)
+    is_off = sum(gaps) > (MEAN_GAP_IF_GENERATED if is_generated else MEAN_GAP) * max(len(gaps), LEAST_GAPS)
     return "its texts part from the undisturbed ones by more than rounding explains" if is_off else None
 
 

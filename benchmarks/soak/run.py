@@ -18,6 +18,7 @@ from benchmarks.soak.records import Census, Exchange, Trouble
 from benchmarks.soak.traffic import Conversation, send
 from benchmarks.soak.troubles import BLOWS, BURDENS, Kind, dealt
 from tests.api.daemons import eventually
+from tests.support.lan import alive_peers
 
 LEAVING_SHARE = 0.15
 SECONDS_TO_RETRY, SECONDS_BETWEEN_LINES = 2, 60
@@ -55,8 +56,13 @@ class Soak:
         deadline = time.monotonic() + 4 * SECONDS_TO_UNLOAD
         while any(len(node.family()) > 1 for node in self._nodes.values()) and time.monotonic() < deadline:
             time.sleep(1)
-        time.sleep(2)
-        return {name: node.census() for name, node in self._nodes.items()}
+        # That ends the idle connections between the two, which are as many as were last needed at once.
+        ash, birch = self._nodes.values()
+        birch.host.unplug(unnoticed=True)
+        eventually(lambda: not (alive_peers(ash.daemon) or alive_peers(birch.daemon)))
+        birch.host.replug()
+        eventually(lambda: alive_peers(ash.daemon) and alive_peers(birch.daemon))
+        return {name: _least_census(node) for name, node in self._nodes.items()}
 
     def run(self, seconds: float, clients: int, pause_seconds: float) -> None:
         jobs: list[Callable[[], None]] = [partial(self._be_client, number) for number in range(clients)]
@@ -145,6 +151,15 @@ class Soak:
 
     def _say(self, text: str) -> None:
         print(f"{time.monotonic() - self._began:5.0f} s  {text}", flush=True)
+
+
+def _least_census(node: Node) -> Census:
+    """A link that is being measured takes a thread and a descriptor for a moment."""
+    counts = []
+    for _ in range(3):
+        time.sleep(1)
+        counts.append(node.census())
+    return Census(*map(min, *counts))
 
 
 def describe(census: Census) -> str:

@@ -82,7 +82,7 @@ def test_a_free_text_may_part_from_the_undisturbed_one_only_at_a_near_tie():
         text: judge.fault_beside(Reply(text=text), undisturbed) for text in ("It is", "It was", "No is", "It", "")
     }
     assert [text for text, fault in faults.items() if not fault] == ["It is", "It was"]
-    assert judge.fault_of_gaps([0.2] * 20) and not judge.fault_of_gaps([0.9, 0, 0])
+    assert judge.fault_of_gaps([0.05] * 20, True) and not judge.fault_of_gaps([0.9, 0, 0], False)
 
 
 def test_a_node_must_not_grow():
