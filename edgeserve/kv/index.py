@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _MOST_FORGOTTEN = 20_000
 _MARGIN = 0.03
 
 
-class Tier(Enum):
+class Tier(IntEnum):
     RAM = auto()
     SSD = auto()
 
@@ -83,5 +83,5 @@ class Index:
     def least_valuable_first(self, now: float) -> list[bytes]:
         names, entries = list(self._entries), self._entries.values()
         ages = now - np.array([entry.used_at for entry in entries])
-        chances = self._reuse.chances(np.array([entry.history for entry in entries], np.intp), ages)
+        chances = self._reuse.chances(np.fromiter((entry.history for entry in entries), np.intp), ages)
         return [names[place] for place in np.lexsort((-ages, chances * [entry.worth for entry in entries])).tolist()]
