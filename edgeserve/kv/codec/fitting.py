@@ -42,7 +42,7 @@ class Moments:
             covariance = products / self._count - np.outer(mean[columns], mean[columns])
             variances, axes = np.linalg.eigh(covariance * np.outer(gain[columns], gain[columns]))
             scales = np.abs(axes).max(0) / 127
-            centre, gains, spreads = np.float32([mean[columns], gain[columns], np.sqrt(variances.clip(0))])
+            centre, gains, spreads = np.array([mean[columns], gain[columns], np.sqrt(variances.clip(0))], np.float32)
             rounded = np.rint(axes / scales).T.astype(np.int8, order="C")
             bands.append(Band(centre, gains, rounded, scales.astype(np.float32), spreads))
         return bands

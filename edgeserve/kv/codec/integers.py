@@ -47,7 +47,7 @@ def decode(data: bytes, count: int) -> Integers:
 
 
 def _shifts(bits: int) -> NDArray[np.uint8]:
-    return np.arange(0, 8, bits, np.uint8)[:, None]
+    return np.arange(0, 8, bits, dtype=np.uint8)[:, None]
 
 
 def _deflate(symbols: NDArray[np.uint8], strategy: int) -> bytes:

@@ -154,7 +154,7 @@ def _pieces_of(state: Bytes) -> tuple[Bytes, Bytes]:
 def _skeleton_of(state: Bytes) -> bytes:
     pieces, rest = _pieces_of(state)
     kept, stream = pieces.max(1) > 0, zlib.compressobj(strategy=zlib.Z_RLE)
-    return stream.compress(b"".join([kept, rest, pieces[kept]])) + stream.flush()
+    return stream.compress(np.concatenate([kept, rest, pieces[kept].ravel()]).data) + stream.flush()
 
 
 def _from_skeleton(skeleton: bytes, state_bytes: int) -> Bytes:
