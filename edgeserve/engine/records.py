@@ -9,8 +9,6 @@ from edgeserve.engine.gpu_records import BATCH_TOKENS as BATCH_TOKENS
 from edgeserve.engine.gpu_records import GpuPlan
 from experts.store.files import ModelFiles
 
-# Unless the user asks for more.
-MOST_CONTEXT_TOKENS = 65536
 # Pages on their way to or from the disk may take this much, or as much as one page needs.
 PAGE_TRANSIT_BYTES = 64 << 20
 # llama.cpp takes 16 devices. This node is three of them, and one more for each gap between the workers' layers.

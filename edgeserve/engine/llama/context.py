@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from edgeserve.engine.footprint import Footprint
 from edgeserve.engine.gpu_records import GpuReport
 from edgeserve.engine.kernels import Kernels, gpu_report, open_launcher
+from edgeserve.engine.lengths import longest_allowed
 from edgeserve.engine.llama.model import Model, cause
 from edgeserve.engine.llama.sequences import ONE_SEQUENCE_ONLY, Sequences, needs_scratch_sequence
-from edgeserve.engine.records import BATCH_TOKENS, MOST_CONTEXT_TOKENS, EngineOptions
+from edgeserve.engine.records import BATCH_TOKENS, EngineOptions
 from edgeserve.engine.reports import KernelReport
 from edgeserve.engine.threads import default_threads
 from edgeserve.errors import UserError
@@ -44,10 +45,7 @@ class Context(AbstractContextManager["Context"]):
     def __init__(self, model: Model, options: EngineOptions, max_outputs: int = BATCH_TOKENS) -> None:
         if ll.llama_model_has_encoder(model.handle) or ll.llama_model_is_diffusion(model.handle):
             raise UserError(f"{options.model_path} is not a chat model: `edgeserve models` lists some that are.")
-        trained = ll.llama_model_n_ctx_train(model.handle)
-        self.tokens = options.context_tokens or min(trained, MOST_CONTEXT_TOKENS)
-        if self.tokens > trained:
-            raise UserError(f"This model was trained for {trained} tokens of context: set --context to that or less.")
+        self.tokens = longest_allowed(options.context_tokens, ll.llama_model_n_ctx_train(model.handle))
         self.threads = options.threads or default_threads()
         self.parallel = 1 if model.architecture in ONE_SEQUENCE_ONLY else options.parallel
         self._model, self._kv_type, self._max_outputs = model, options.kv_type, max_outputs

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from edgeserve.engine.gpu_records import GpuPlan
-from edgeserve.engine.records import MOST_CONTEXT_TOKENS, Reading
+from edgeserve.engine.lengths import longest_allowed
+from edgeserve.engine.records import Reading
 from edgeserve.errors import UserError
 from edgeserve.placement.costs.footprint import buffer_bytes, codec_bytes, kv_bytes, process_bytes, touched_kv_bytes
 from edgeserve.placement.costs.gpu_speed import absent_share, cached_bytes
@@ -59,11 +60,7 @@ class Layout:
 
 
 def context_choices(shape: Shape, wishes: Wishes) -> list[int]:
-    if wishes.context and wishes.context > shape.trained_context:
-        raise UserError(
-            f"This model was trained for {shape.trained_context} tokens of context: set --context to that or less."
-        )
-    most = wishes.context or min(shape.trained_context, MOST_CONTEXT_TOKENS)
+    most = longest_allowed(wishes.context, shape.trained_context)
     return [*range(CONTEXT_STEP_TOKENS, most, CONTEXT_STEP_TOKENS), most]
 
 
