@@ -25,8 +25,8 @@ from benchmarks.wide import granite
 from edgeserve.engine.threads import default_threads
 
 ROWS, COLUMNS = 50, 160
-# An answer must last 3 s, in which the map is drawn once.
-TOKENS, IDLE_SECONDS = 200, 8
+# An answer must last 4 s, in which the map is drawn once.
+TOKENS, IDLE_SECONDS = 220, 8
 
 
 @contextmanager

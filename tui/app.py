@@ -1,6 +1,8 @@
 """The dashboard: its views and its keys."""
 
 import os
+import signal
+import sys
 from collections.abc import Callable
 from contextlib import aclosing
 
@@ -57,7 +59,9 @@ On the map, colour is where an expert is, and strength is its recent use.
 Where it does not fit, each strip has its experts sorted by both.
 Use is not reported for layers on a peer or whole on a GPU: cells are even."""
 _STEPS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
-_LARGE_STEP, _STATUSES_PER_MAP = 8, 3
+_LARGE_STEP = 8
+# While requests are open.
+_STATUSES_PER_DRAWING, _STATUSES_PER_MAP = 2, 4
 
 
 class Board(Screen[None]):
@@ -83,7 +87,7 @@ class Board(Screen[None]):
         self._link, self._scene, self._palette, self._view = link, scene, palette, "all"
         drawn = PANELS | {"header": ("", header.draw), "footer": ("", self._draw_footer)}
         self._panels = {name: Panel(name, title, draw, scene, palette) for name, (title, draw) in drawn.items()}
-        self._arranged_for, self._statuses = Size(), -1
+        self._arranged_for, self._busy_statuses = Size(), -1
         self._grid = Grid(*(self._panels[name] for name in PANELS))
 
     def compose(self) -> ComposeResult:
@@ -101,10 +105,9 @@ class Board(Screen[None]):
 
     def show_news(self) -> None:
         """While a model decodes, whatever time is spent here is taken from it. The map is the slowest to draw."""
-        self._statuses += 1
-        is_maps_turn = not (self._scene.open_requests and self._statuses % _STATUSES_PER_MAP)
+        self._busy_statuses = self._busy_statuses + 1 if self._scene.open_requests and not self._scene.problem else -1
         for name, panel in self._panels.items():
-            if is_maps_turn or name != "experts":
+            if max(0, self._busy_statuses) % (_STATUSES_PER_MAP if name == "experts" else _STATUSES_PER_DRAWING) == 0:
                 panel.redraw()
 
     def action_view(self, view: str) -> None:
@@ -187,6 +190,10 @@ class Dashboard(App[None]):
         return self.board
 
     def on_mount(self) -> None:
+        if sys.platform != "win32":
+            # After a SIGSTOP, Textual would start a second reader of the keyboard, and could then no longer quit.
+            for job_control in (signal.SIGTSTP, signal.SIGCONT):
+                signal.signal(job_control, signal.SIG_DFL)
         self.run_worker(self._follow())
 
     async def _follow(self) -> None:

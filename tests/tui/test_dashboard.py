@@ -5,7 +5,9 @@ import copy
 import os
 import re
 import shutil
+import signal
 import sys
+import time
 from collections import Counter
 from contextlib import asynccontextmanager
 from functools import wraps
@@ -283,6 +285,9 @@ def test_the_command_runs_in_a_terminal_only(nodes):
         while b"RAM" not in shown:
             shown += os.read(screen, 2**16)
             assert len(shown) < 10**6, "it draws without end"
+        for job_control in (signal.SIGSTOP, signal.SIGCONT) * 3:
+            top.send_signal(job_control)
+            time.sleep(0.05)
         os.write(screen, b"q")
         while b"\x1b[?1049l" not in shown:
             shown += os.read(screen, 2**16)
