@@ -49,7 +49,7 @@ class Settings(BaseSettings):
     parallel: int = Field(8, ge=1, le=64)
     speculate: Literal["auto", "off"] = "auto"
     draft_model: Path | None = None
-    attention: Literal["exact", "sliding"] = "exact"
+    attention: Literal["exact", "sparse", "sliding"] = "exact"
     window: int = Field(USUAL_WINDOW, ge=SHORTEST_WINDOW, le=2**24)
     template: Path | None = None
     embedding_model: str | None = None
@@ -78,6 +78,7 @@ class Settings(BaseSettings):
             speculation=drafts,
             gpus=self.gpus,
             window=self.window if self.attention == "sliding" else None,
+            sparse=self.attention == "sparse",
         )
 
     @property
@@ -174,10 +175,8 @@ class Settings(BaseSettings):
 
     @field_validator("attention", mode="before")
     @classmethod
-    def _one_that_is_built(cls, attention: object) -> str:
-        if (word := str(attention).strip().lower()) == "sparse":
-            raise ValueError("this version has no sparse attention, so give exact or sliding")
-        return word
+    def _in_any_case(cls, attention: object) -> str:
+        return str(attention).strip().lower()
 
     @field_validator("draft_model")
     @classmethod

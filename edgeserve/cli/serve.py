@@ -63,7 +63,10 @@ def up(
     ] = None,
     attention: Annotated[
         str | None,
-        text_option("exact|sliding", "With sliding, long answers forget their own beginning. Default: exact."),
+        text_option(
+            "exact|sparse|sliding",
+            "The last two are lossy, and faster in long texts. Default: exact.",
+        ),
     ] = None,
     window: Annotated[
         str | None, text_option("TOKENS", "How much of an answer sliding attention keeps. Default: 4k.")

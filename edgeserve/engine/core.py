@@ -49,6 +49,7 @@ class Core(AbstractContextManager["Core"]):
             # One token loads every kernel that this model needs, and shows that it runs at all.
             context.decode([Run(0, 0, [0], 1)])
             context.sequences.drop(0)
+            context.footprint.check_spilling()
             if model.gpus:
                 context.footprint.count_unified(model.gpus.unified_bytes, resident_before)
             facts = model.facts(context.tokens, context.threads)
@@ -56,6 +57,8 @@ class Core(AbstractContextManager["Core"]):
             pace = Pace(options.prompt_cost)
             long_rope = self.model.uses_long_rope(context.sequences.capacity)
             kv_format = f"{options.kv_type} {long_rope} {context.sequences.layout.name} {version('llama-cpp-python')}"
+            sparse_layers = len(sparse.indexes) if (sparse := context.kernels and context.kernels.sparse) else 0
+            kv_format += " sparse" if sparse_layers else ""
             self.coder = Coder()
             if options.kv_codec and context.sequences.layout is not Layout.SNAPSHOTS:
                 from edgeserve.engine.calibration import open_codec
@@ -75,6 +78,7 @@ class Core(AbstractContextManager["Core"]):
                 has_draft_model=bool(speculation.model_path and self.speculator.report().longest),
                 most_beams=self.batcher.most_beams,
                 kv_codec=self.coder.is_lossy,
+                sparse_layers=sparse_layers,
                 unlisted_bytes=context.footprint.unlisted_bytes,
                 sliding_tokens=sliding,
             )
@@ -150,9 +154,9 @@ class Core(AbstractContextManager["Core"]):
     def activity(self) -> Activity:
         """Safe to call from another thread while a batch is computed."""
         tally, kernels, held = self.batcher.tally, self.context.kernels, self.tiers.index.bytes
-        pages = PageReport(
-            self.context.sequences.cells.used, held[Tier.RAM], held[Tier.SSD], tally.prompt_tokens, tally.cached_tokens
-        )
+        places = self.context.sequences.cells.used, held[Tier.RAM], held[Tier.SSD]
+        spilled = kernels.pager.absent.value if kernels and kernels.pager else 0
+        pages = PageReport(*places, tally.prompt_tokens, tally.cached_tokens, spilled)
         store = kernels.store_report() if kernels else StoreReport()
         counts = *self.batcher.counts(), tally.widest_batch
         work = tally.decode, tally.prompt

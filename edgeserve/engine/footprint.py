@@ -9,6 +9,7 @@ from edgeserve.engine.kernels import Kernels
 from edgeserve.engine.records import BATCH_TOKENS, PAGE_TRANSIT_BYTES, MemoryLimit
 from edgeserve.sizes import describe_bytes
 from experts.ggml.lazy_memory import Buffers
+from experts.store.blocks import Pager
 from experts.store.files import StoreFault
 
 # For what Python and llama.cpp allocate between two reviews, such as a long prompt's tokens.
@@ -24,6 +25,7 @@ class Footprint:
     def __init__(self, limit: MemoryLimit) -> None:
         self._limit, self._process = limit, psutil.Process()
         self._kernels: Kernels | None = None
+        self._pager: Pager | None = None
         self._fixed_bytes = self._page_bytes = self.unlisted_bytes = 0
         self._preparer = ThreadPoolExecutor(1)
         self.use_buffers(Buffers())
@@ -31,6 +33,7 @@ class Footprint:
     def begin(self, kernels: Kernels | None) -> None:
         """Call while the buffers and the expert cache are untouched."""
         self._kernels, self._fixed_bytes = kernels, self.resident_bytes()
+        self._pager = kernels.pager if kernels else None
         if not kernels:
             self._require(self._fixed_bytes + self._buffers.total_bytes)
 
@@ -57,6 +60,12 @@ class Footprint:
         self._fixed_bytes += self.unlisted_bytes
         self.review()
 
+    def check_spilling(self) -> None:
+        """After the first batch. The plan counted on all growing caches, but only sparse layers' can go to disk."""
+        if (pager := self._pager) and sum(len(layer.rows) for layer in pager.layers) < len(self._buffers.growing):
+            full_context = self._buffer_bytes(sys.maxsize, pager.least_bytes)
+            self._require(self._beside_buffers_bytes() + full_context + self._least_cache_bytes)
+
     def expect_batch(self, tokens: int) -> None:
         """How much working memory a batch writes is known only once one of its size has run."""
         share = tokens / BATCH_TOKENS if tokens > self._widest_batch else 0
@@ -79,7 +88,8 @@ class Footprint:
         first = self.cells_touched
         if used + added > first:
             self.expect_cells(first, used + added - first, now=True)
-            self._preparer.submit(self._buffers.fault_in, first, used + added)
+            if not (self._pager and self._pager.bytes_of(used + added) > self._pager.room_bytes):
+                self._preparer.submit(self._buffers.fault_in, first, used + added)
 
     def finish_preparing(self) -> None:
         self._preparer.submit(int).result()
@@ -96,11 +106,13 @@ class Footprint:
 
     def spare_bytes(self) -> int:
         """What the pages may have without costing any expert its place."""
-        whole = self._kernels.supply.cache.whole_bytes if self._kernels else 0
-        spare = self._allowed_bytes - self._taken_bytes() + self._page_bytes - whole
-        return max(0, min(spare, self._most_page_bytes() - PAGE_TRANSIT_BYTES))
+        return max(0, min(self._beyond_experts_bytes(), self._most_page_bytes() - PAGE_TRANSIT_BYTES))
 
     def expert_room(self) -> int:
+        if pager := self._pager:
+            # Sparse attention's KV has its least, and then what the experts leave.
+            held = min(pager.room_bytes, pager.bytes_of(self._cells_reserved))
+            pager.resize(max(pager.least_bytes, held + self._beyond_experts_bytes() - PAGE_TRANSIT_BYTES))
         taken = self._taken_bytes()
         # Pages give way after this batch.
         self._require(taken - self._page_bytes + self._least_cache_bytes)
@@ -115,7 +127,7 @@ class Footprint:
 
     def would_gain_by_renewing(self, cells_needed: int = 0) -> bool:
         """Whether the memory that the KV cache has touched beyond those cells is wanted, by experts or the owner."""
-        freed = self._buffers.bytes_at(self.cells_touched) - self._buffers.bytes_at(cells_needed)
+        freed = self._buffer_bytes(self.cells_touched) - self._buffer_bytes(cells_needed)
         cache = self._kernels.supply.cache.reserved_bytes if self._kernels else 0
         return freed > max(_WORTH_FREEING_BYTES, cache // 50) and (self.experts_are_short or self.is_over_target())
 
@@ -132,24 +144,41 @@ class Footprint:
     def _least_cache_bytes(self) -> int:
         return self._kernels.supply.cache.least_bytes if self._kernels else 0
 
+    def _beyond_experts_bytes(self) -> int:
+        whole = self._kernels.supply.cache.whole_bytes if self._kernels else 0
+        return self._allowed_bytes - self._taken_bytes() + self._page_bytes - whole
+
+    def _buffer_bytes(self, cells: int, room_bytes: int | None = None) -> int:
+        """With that much room for sparse attention's KV, or else with what it has."""
+        pager = self._pager
+        spilled = max(0, pager.bytes_of(cells) - (room_bytes or pager.room_bytes)) if pager else 0
+        return self._unspilled_bytes(cells) - spilled
+
+    def _unspilled_bytes(self, cells: int) -> int:
+        sparse = self._kernels and self._kernels.sparse
+        return self._buffers.bytes_at(cells) + (sparse.index_bytes(cells) if sparse else 0)
+
     def _most_page_bytes(self) -> int:
         """The bound must leave room for a full context, which a request may come to need at any time."""
-        unused_context = self._buffers.total_bytes - self._buffers.bytes_at(self._cells_reserved)
+        full_context = self._buffer_bytes(sys.maxsize, self._pager.least_bytes if self._pager else None)
+        unused_context = max(0, full_context - self._buffer_bytes(self._cells_reserved))
         others = self._taken_bytes() - self._page_bytes + self._least_cache_bytes
         within_target = max(PAGE_TRANSIT_BYTES, self._allowed_bytes - others)
         return min(within_target, (self._limit.bound_bytes or sys.maxsize) - others - unused_context)
 
     def _taken_bytes(self) -> int:
         """By all but the experts, until the next review."""
-        return self._explained_bytes(self._cells_reserved) + max(0, self._unexplained_bytes()) + _SLACK_BYTES
+        explained = self._beside_buffers_bytes() + self._buffer_bytes(self._cells_reserved)
+        return explained + max(0, self._unexplained_bytes()) + _SLACK_BYTES
 
-    def _explained_bytes(self, cells: int) -> int:
+    def _beside_buffers_bytes(self) -> int:
         scratch = self._kernels.launcher.scratch_bytes if self._kernels else 0
-        return self._fixed_bytes + scratch + self._page_bytes + self._buffers.bytes_at(cells)
+        return self._fixed_bytes + scratch + self._page_bytes
 
     def _unexplained_bytes(self) -> int:
         cache = self._kernels.supply.cache.touched_bytes if self._kernels else 0
-        return self.resident_bytes() - cache - self._explained_bytes(self._cells_before)
+        buffers = self._unspilled_bytes(self._cells_before) - (self._pager.absent.value if self._pager else 0)
+        return self.resident_bytes() - cache - self._beside_buffers_bytes() - buffers
 
     def review(self, now: bool = False) -> None:
         if self._kernels:

@@ -9,20 +9,23 @@ from functools import cache
 from pathlib import Path
 
 from edgeserve.engine.gpu_records import TIMED_EVERY, GpuCounts, GpuReport
-from edgeserve.engine.records import Reading
+from edgeserve.engine.records import EngineOptions
 from edgeserve.engine.reports import KernelReport, StoreReport
 from edgeserve.errors import UserError
 from edgeserve.home import home
+from edgeserve.kv import vault
 from experts.ggml.abi import Tensor
 from experts.ggml.device import Backend
 from experts.ggml.gpu.card import Card
 from experts.ggml.gpu.feed import Feed
 from experts.ggml.rewrite import Rewriter
+from experts.ggml.sparse import Sparse
 from experts.ggml.trials import Trials
 from experts.ggml.weights import Weights
 from experts.kernels import targets
 from experts.kernels.launch import Launcher
 from experts.kernels.library import CompileError, Library
+from experts.store.blocks import Pager
 from experts.store.reader import Reader
 
 
@@ -34,17 +37,19 @@ class Kernels(AbstractContextManager["Kernels"]):
         launcher: Launcher,
         tensors: Sequence[Tensor],
         paths: Sequence[Path],
-        reading: Reading,
+        options: EngineOptions,
         room: Callable[[], int],
         split: bool,
     ) -> None:
         self.launcher, self._trials = launcher, Trials(launcher.library)
         self.feed: Feed | None = None
+        self.pager = Pager(vault.folder()) if options.spills_kv else None
+        self.sparse = Sparse(launcher, self._trials.is_correct, self.pager) if options.sparse else None
         with ExitStack() as cleanup:
-            self._reader = cleanup.enter_context(Reader(reading.piece_bytes, reading.depth))
+            self._reader = cleanup.enter_context(Reader(options.reading.piece_bytes, options.reading.depth))
             self.weights = cleanup.enter_context(Weights(tensors, paths, self._reader, room))
             self.supply = self.weights.supply
-            self._rewriter = Rewriter(launcher, self._trials.approves, self.weights)
+            self._rewriter = Rewriter(launcher, self._trials.approves, self.weights, self.sparse)
             self.backend = cleanup.enter_context(Backend(self._rewriter, launcher.threads, split))
             self._cleanup = cleanup.pop_all()
 
@@ -57,6 +62,8 @@ class Kernels(AbstractContextManager["Kernels"]):
         self.supply.cache.pin_with(cards[0].gpu.pinner() if pinned else None)
 
     def end_batch(self) -> None:
+        if self.sparse:
+            self.sparse.end_batch()
         if self.feed:
             self.feed.end_batch()
         self.supply.end_batch()

@@ -96,6 +96,9 @@ class EngineOptions:
     speculation: Speculation = Speculation()
     gpu: GpuPlan = GpuPlan()
     kv_codec: bool = False
+    sparse: bool = False
+    # Whether sparse layers may keep part of their KV on disk.
+    spills_kv: bool = False
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,8 @@ class ModelFacts:
     most_beams: int = 0
     # Whether its pages are lossy.
     kv_codec: bool = False
+    # How many layers have sparse attention.
+    sparse_layers: int = 0
     # RAM that a GPU holds for the engine, and that the system does not count as the process's.
     unlisted_bytes: int = 0
     # How long a text may become under sliding attention. 0 for a model whose sequences cannot give up tokens.

@@ -95,6 +95,8 @@ class PageReport:
     ssd_bytes: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    # Of the engine's own KV, what sparse attention has on disk only.
+    spilled_bytes: int = 0
 
 
 @dataclass(frozen=True)

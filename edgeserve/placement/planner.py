@@ -112,7 +112,7 @@ def _objection(facts: Facts, node: Node, spans: Spans) -> str | None:
     if node is here:
         return None
     if not spans and facts.members.copy_seconds(facts.shape, node) is None:
-        return "it has no room on its disk for the model, or its --context, --kv-type, --kv-codec or --cache differs"
+        return "it has no room on its disk for the model, or its --context, --cache or lossy options differ"
     own = tuple(span for span in spans if span.node == node.name)
     if (lacking := Costs(facts, here if spans else node).lacking_bytes(own)[node.name]) > 0:
         size = describe_bytes(lacking, round_up=True)

@@ -29,8 +29,9 @@ class Wishes:
     # That of an engine which is running.
     gpu_plan: GpuPlan | None = None
     batch_tokens: int = BATCH_TOKENS
-    # Of sliding attention. None is exact attention.
+    # Of sliding attention. None is no window.
     window: int | None = None
+    sparse: bool = False
 
     @property
     def sequences(self) -> int:
@@ -124,6 +125,9 @@ class Plan:
     gpu: GpuPlan = GpuPlan()
     # In RAM beside the five, of what a GPU holds too.
     copy_bytes: int = 0
+    # Whether attention on the CPU is sparse, and whether it may then keep part of the context on disk.
+    sparse: bool = False
+    spills_kv: bool = False
 
     @property
     def host(self) -> str:

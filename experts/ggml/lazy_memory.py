@@ -9,7 +9,7 @@ from ctypes import c_int, c_size_t, c_uint8
 
 from experts.ggml import abi
 from experts.ggml.abi import Address, Tensor
-from experts.pages import LARGE_PAGE, untouched
+from experts.pages import LARGE_PAGE, advise, untouched
 
 _POPULATE_FOR_WRITING, _CELLS_AT_ONCE = 23, 1024
 _memory: dict[int, mmap.mmap] = {}
@@ -23,22 +23,21 @@ class Buffers:
     def __init__(self) -> None:
         self.total_bytes = 0
         self.tensors: list[Tensor] = []
-        # Of each tensor that has a row for every cell of the context: its address, and the bytes of a row and of all.
-        self.growing: list[tuple[int, int, int]] = []
+        # Those that have a row for every cell of the context.
+        self.growing: list[Tensor] = []
 
     def bytes_at(self, cells: int) -> int:
         """The most that can be resident while only the first cells of the KV cache have been used."""
-        return self.total_bytes - sum(max(0, size - cells * row - LARGE_PAGE) for _, row, size in self.growing)
+        return self.total_bytes - sum(max(0, t.nb[2] - cells * t.nb[1] - LARGE_PAGE) for t in self.growing)
 
     def fault_in(self, first_cell: int, end_cell: int) -> None:
         """Makes those cells resident without changing them: from the end, as they are filled from the start."""
         if sys.platform != "linux":
             return
-        advise = ctypes.CDLL(None).madvise
         for end in range(end_cell, first_cell, -_CELLS_AT_ONCE):
-            for address, row, _ in self.growing:
+            for address, row in ((tensor.data, tensor.nb[1]) for tensor in self.growing):
                 start = (address + max(first_cell, end - _CELLS_AT_ONCE) * row) & -mmap.PAGESIZE
-                advise(Address(start), c_size_t(address + end * row - start), _POPULATE_FOR_WRITING)
+                advise(start, address + end * row - start, _POPULATE_FOR_WRITING)
 
 
 @contextmanager
@@ -51,7 +50,7 @@ def lazy_buffers(context_tokens: int) -> Iterator[Buffers]:
         made = _memory.keys() - earlier
         buffers.total_bytes = sum(len(_memory[address]) for address in made)
         buffers.tensors = caches = [tensor for tensor in _tensors if tensor.buffer in made and not tensor.view_src]
-        buffers.growing = [(t.data, t.nb[1], t.nb[2]) for t in caches if t.ne[1] >= context_tokens and t.ne[2] == 1]
+        buffers.growing = [t for t in caches if t.ne[1] >= context_tokens and t.ne[2] == 1]
     finally:
         for address in _memory:
             abi.Buffer.from_address(address).init_tensor = 0

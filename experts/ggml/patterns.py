@@ -63,7 +63,7 @@ class Matcher:
         """What the longest run from this node computes, and the index of the node after it."""
         node = self._nodes[index]
         if node.op_name == "FLASH_ATTN_EXT":
-            return _attention(node), index + 1
+            return attention(node), index + 1
         if node.op_name == "ARGSORT":
             return _sort(node), index + 1
         if node.op_name == "RMS_NORM":
@@ -206,7 +206,7 @@ def _sort(node: Tensor) -> Sort | None:
     return Sort(inputs, node.data) if fits else None
 
 
-def _attention(node: Tensor) -> Attention | None:
+def attention(node: Tensor) -> Attention | None:
     queries, keys, values = (node.source(i) for i in range(3))
     mask, sinks, cells = (node.optional_source(i) for i in range(3, 6))
     scale, position_bias, softcap = (node.float_parameter(i) for i in range(3))

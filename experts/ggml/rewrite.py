@@ -14,9 +14,10 @@ from experts.ggml.cpu import ThreadPool
 from experts.ggml.fingerprint import fingerprint
 from experts.ggml.rings import Rings
 from experts.ggml.schedule import Schedule, Scheduled
+from experts.ggml.sparse import Sparse
 from experts.ggml.weights import Weights
-from experts.kernels.launch import Launcher
-from experts.kernels.operations import Dot, Matrices, Operation, Product
+from experts.kernels.launch import Launcher, Step
+from experts.kernels.operations import Attention, Dot, Matrices, Operation, Product
 
 _NO_WORK = frozenset(abi.OPS.index(name) for name in ("NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"))
 _FIRST_OPS = frozenset(abi.OPS.index(name) for name in patterns.FIRST_OPS)
@@ -32,8 +33,14 @@ class _Rewritten(NamedTuple):
 
 
 class Rewriter:
-    def __init__(self, launcher: Launcher, approves: Callable[[Operation], bool], weights: Weights | None = None):
-        self._launcher, self._approves, self._weights = launcher, approves, weights
+    def __init__(
+        self,
+        launcher: Launcher,
+        approves: Callable[[Operation], bool],
+        weights: Weights | None = None,
+        sparse: Sparse | None = None,
+    ) -> None:
+        self._launcher, self._approves, self._weights, self._sparse = launcher, approves, weights, sparse
         self._pool_of_one, self._rings = ThreadPool(1), Rings()
         # The layers whose experts our own kernels have multiplied.
         self.own_layers: set[int] = set()
@@ -62,17 +69,27 @@ class Rewriter:
         every_node = map(Tensor.from_address, graph.nodes[: graph.n_nodes])
         nodes = [node for node in every_node if node.op not in _NO_WORK and node.flags & abi.FLAG_COMPUTE]
         matcher, schedule = patterns.Matcher(graph, nodes), Schedule(graph, self._launcher, self._pool_of_one.address)
-        index, self._routing = 0, (0, 0)
+        index, self._routing, sparse = 0, (0, 0), self._sparse
+        if sparse:
+            sparse.survey(nodes)
         while index < len(nodes):
             node = nodes[index]
             operation, end = matcher.longest(index) if node.op in _FIRST_OPS and all(node.ne) else (None, index)
-            if operation and (operation := self._accepted(node, operation)):
-                schedule.add_steps(self._launcher.steps(operation))
+            if steps := operation and self._steps(node, operation):
+                schedule.add_steps(steps)
                 index = end
             else:
+                if steps := sparse and sparse.steps_before(node):
+                    schedule.add_steps(steps)
                 schedule.add_node(node)
                 index += 1
         return schedule.finish()._replace(windows=self._rings.windows(nodes))
+
+    def _steps(self, node: Tensor, operation: Operation) -> list[Step]:
+        if self._sparse and isinstance(operation, Attention) and (steps := self._sparse.steps(operation)):
+            return steps
+        accepted = self._accepted(node, operation)
+        return self._launcher.steps(accepted) if accepted else []
 
     def _accepted(self, node: Tensor, operation: Operation) -> Operation | None:
         if not isinstance(operation, Product):

@@ -88,9 +88,12 @@ class Trials:
 
     def approves(self, operation: Operation) -> bool:
         name, build, tokens = _trial_for(operation)
-        if name not in self.results:
-            self._try(name, build)
-        return wins(self.results[name].get("decode" if tokens <= DECODE_TOKENS else "prompt"))
+        return wins(self._results_of(name, build).get("decode" if tokens <= DECODE_TOKENS else "prompt"))
+
+    def is_correct(self, operation: Operation) -> bool:
+        """In batches of any size, however fast."""
+        results = self._results_of(*_trial_for(operation)[:2])
+        return bool(results) and all(result["error"] < _TOLERANCE for result in results.values())
 
     def winners(self) -> dict[str, dict[str, float | None]]:
         """Each kernel's speed where it is used."""
@@ -98,6 +101,11 @@ class Trials:
             name: {batch: round(result["speed"], 2) if wins(result) else None for batch, result in results.items()}
             for name, results in dict(self.results).items()
         }
+
+    def _results_of(self, name: str, build: Builder) -> dict[str, dict[str, float]]:
+        if name not in self.results:
+            self._try(name, build)
+        return self.results[name]
 
     def _try(self, name: str, build: Builder) -> None:
         self.results[name] = {}

@@ -44,17 +44,24 @@ def optimised_module(prefix: str, module_name: str, arguments: list[str]) -> Any
     tuning = llvm.create_pipeline_tuning_options(speed_level=3)
     # The kernels are vectorised and unrolled as written.
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
-    passes = llvm.create_pass_builder(_machine(), tuning)
-    passes.getModulePassManager().run(linked, passes)
+    # In a large kernel, one round may only find out that it never raises. A second then removes the handler.
+    for _ in range(2):
+        passes = llvm.create_pass_builder(_machine(), tuning)
+        passes.getModulePassManager().run(linked, passes)
+        if not _undefined(linked):
+            break
     return linked
+
+
+def _undefined(module: Any) -> list[str]:
+    """Only a process that has loaded Numba could resolve these."""
+    return [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]
 
 
 def main(output: str, prefix: str, module_name: str, *arguments: str) -> None:
     Path(output).parent.mkdir(parents=True, exist_ok=True)
     module = optimised_module(prefix, module_name, list(arguments))
-    # What remains undefined could be resolved only by a process that has loaded Numba.
-    needed = [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]
-    if needed:
+    if needed := _undefined(module):
         sys.exit(f"{module_name} needs a run-time library: {needed}")
     unfinished = Path(f"{output}.{os.getpid()}")
     with unfinished.open("wb") as file:

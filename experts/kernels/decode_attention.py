@@ -1,16 +1,18 @@
 """Attention for a few tokens, where reading the cache sets the pace.
 
-`prepare` lists the cells that each token sees. `attend` takes a chunk of a list at a time, and reads each row once
-for all the query heads that share it. `merge` joins the chunks in order. Chunks are cut from the token's own list,
-so its result depends neither on the rest of the batch, nor on where its cells lie, nor on the number of threads.
+`prepare` lists the cells that each token sees, or a sample of them. `attend` takes a chunk of a list at a time, and
+reads each row once for all the query heads that share it. `merge` joins the chunks in order. Chunks are cut from the
+token's own list, so its result depends neither on the rest of the batch, nor on where the listed cells lie, nor on the
+number of threads.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 from experts.kernels.decode_blocks import BLOCK, SCORES_STRIDE, block_scorer, block_weigher, softmax
-from experts.kernels.heads import HeadShape, cell_of, job_at, mask_at, query_at, sink_score
+from experts.kernels.heads import HeadShape, cell_of, job_at, mask_at, mask_value, query_at, sink_score
 from experts.kernels.jobs import DECODE_CHUNK, DECODE_ROW_PADDING
+from experts.kernels.sampling import list_drawn
 from experts.kernels.simd.ops import (
     LANES,
     LOG2_E,
@@ -32,7 +34,6 @@ from experts.kernels.tasks import STEP_SIGNATURE, Step, balanced, reset_counters
 _AHEAD = 32  # keys between a prefetch and its use
 _MINUS_INFINITY = float("-inf")
 
-_mask_value = traced(lambda at: load_scalar(at, F16).to(F32) * LOG2_E)
 _scale_vector = traced(lambda source, target, scale: store(target, load(source) * scale * LOG2_E))
 
 
@@ -55,11 +56,9 @@ def _list_offset(job: Any, token: int) -> int:
 
 
 @jit
-def _list_visible(job: Any, token: int) -> None:
-    """Pads the list to whole blocks, with a cell that the token does see but that gets no weight."""
+def _list_seen(job: Any, token: int, cells: Any, biases: Any) -> int:
     part, count = token // job.tokens, 0
     mask = mask_at(job, part, token % job.tokens)
-    cells, biases = int32s(job.visible + _list_offset(job, token)), floats(job.biases + _list_offset(job, token))
     for first in range(0, job.columns, LANES):
         smallest, largest = _mask_range(mask + 2 * first)
         if job.cells and smallest == largest == 0:
@@ -68,9 +67,17 @@ def _list_visible(job: Any, token: int) -> None:
             count += LANES
         elif largest > _MINUS_INFINITY:
             for column in range(first, first + LANES):
-                bias = _mask_value(mask + 2 * column)
+                bias = mask_value(mask + 2 * column)
                 cells[count], biases[count] = cell_of(job, part, column), bias
                 count += bias > _MINUS_INFINITY
+    return count
+
+
+@jit
+def _list_visible(job: Any, token: int) -> None:
+    """Pads the list to whole blocks, with a cell that the token does see but that gets no weight."""
+    cells, biases = int32s(job.visible + _list_offset(job, token)), floats(job.biases + _list_offset(job, token))
+    count = list_drawn(job, token, cells, biases) if job.worth else _list_seen(job, token, cells, biases)
     while count % BLOCK:
         cells[count], biases[count] = cells[0], _MINUS_INFINITY
         count += 1

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from experts.kernels.jobs import AttentionJob
-from experts.kernels.simd.ops import LOG2_E, tanh
+from experts.kernels.simd.ops import LOG2_E, load_scalar, tanh
 from experts.kernels.simd.tracing import floats, int32s, jit, record_at, traced
-from experts.kernels.simd.values import Value
+from experts.kernels.simd.values import F16, F32, Value
 
 # Stands for the largest score before any key is seen. Unlike -inf, it can be subtracted from itself.
 NO_SCORE = -1e30
 job_at = record_at(AttentionJob)
+mask_value = traced(lambda at: load_scalar(at, F16).to(F32) * LOG2_E)
 
 
 @dataclass(frozen=True)

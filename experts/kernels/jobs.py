@@ -27,6 +27,22 @@ PREFILL_KEYS = 64
 # The most queries that share one pass over the keys.
 PREFILL_QUERIES = 512
 
+# Sparse attention indexes blocks of this many cells. It reads all of a short text, and the last few of any.
+BLOCK_CELLS, EXACT_BLOCKS, RECENT_BLOCKS = 32, 64, 4
+# A prompt reads a tile for a share of attention of one in this many, or in all blocks where there are more.
+WORTH_BLOCKS = 1024
+PROMPT_GAIN = 1.2
+# A decoded token is sure to read a key for a share of one in this many, as the root mean square over its heads.
+DECODE_GAIN = 1400
+# Of a prompt's batch, the last tokens read everything: they may be the question.
+EXACT_PROMPT_TOKENS = 32
+# The index's bytes for each dimension of a block: two bounds, and two bits for each key.
+INDEX_BYTES = 4 + BLOCK_CELLS // 4
+# What a decoded token notes for each head and block, and the most queries that are scored at once.
+NOTE_BYTES, SCORED_QUERIES = 4 + BLOCK_CELLS, 4
+# An index has a multiple of this many blocks, which fills whole vectors on every instruction set.
+BLOCK_STEP = 16
+
 
 class Activation(IntEnum):
     NONE = 0
@@ -73,14 +89,15 @@ class AttentionJob(ctypes.Structure):
         keys key_stride key_head_stride values value_stride value_head_stride kv_heads
         mask mask_stride mask_slice_stride columns cells sinks out
         scaled visible biases visible_counts padded_group partials task_rows task_queries summaries
+        index blocks written measured layer worth factors notes partial_sums key_biases
         threads counters private private_stride
         """,
-        "scale softcap",
+        "scale softcap gain",
     )
 
 
 class SoloJob(ctypes.Structure):
-    _fields_ = _fields("function first_argument second_argument")
+    _fields_ = _fields("function first_argument second_argument condition")
 
 
 class RowsJob(ctypes.Structure):

@@ -30,6 +30,7 @@ class Step(NamedTuple):
     light: bool
     # Held so that the scratch memory outlives the job that points into it.
     memory: object
+    name: str = ""
 
 
 class Launcher:
@@ -104,8 +105,10 @@ class Launcher:
         slab_bytes = jobs.QUANTISED_SLAB_BYTES if quantised else jobs.FLOAT_SLAB_BYTES
         return self.library.address("encode", *family), self.library.address("multiply", *family), slab_bytes
 
-    def solo(self, function: int, first_argument: int, second_argument: int) -> Step:
-        return self._steps(jobs.SoloJob(function, first_argument, second_argument), {"solo": math.inf}, "solo")[0]
+    def solo(self, function: int, first_argument: int, second_argument: int, condition: int = 0) -> Step:
+        """With the address of a 64-bit `condition`, the function is called only while that is not 0."""
+        job = jobs.SoloJob(function, first_argument, second_argument, condition)
+        return self._steps(job, {"solo": math.inf}, "solo")[0]
 
     def _rows(self, operation: Norm | Sort) -> list[Step]:
         inputs = operation.inputs
@@ -119,10 +122,10 @@ class Launcher:
 
     def _attention(self, attention: Attention) -> list[Step]:
         queries, keys, values, mask = attention[:4]
-        job = AttentionJob(out=attention.out, scale=attention.scale, softcap=attention.softcap)
+        job = _job_on_keys(attention)
+        job.out, job.scale, job.softcap = attention.out, attention.scale, attention.softcap
         job.queries, (_, job.tokens, job.heads, job.slices) = queries.data, queries.ne
         _, job.query_token_stride, job.query_head_stride, job.query_slice_stride = queries.nb
-        job.keys, job.key_stride, job.key_head_stride, job.kv_heads = keys.data, keys.nb[1], keys.nb[2], keys.ne[2]
         job.values, job.value_stride, job.value_head_stride = values.data, values.nb[1], values.nb[2]
         job.mask, job.columns, job.mask_stride, job.mask_slice_stride = mask.data, mask.ne[0], mask.nb[1], mask.nb[3]
         job.sinks = attention.sinks.data if attention.sinks else 0
@@ -130,15 +133,28 @@ class Launcher:
         shape = (keys.type_name, keys.ne[0], values.type_name, values.ne[0])
         return self._prefill(job, shape) if job.tokens > jobs.DECODE_TOKENS else self._decode(job, shape)
 
+    def indexing(self, attention: Attention) -> Step:
+        """Only brings its index up to date, as a sparse attention's own steps also do."""
+        keys, job = attention.keys, _job_on_keys(attention)
+        return self._steps(job, {"index": 0}, "key_index", keys.type_name, keys.ne[0])[0]
+
     def _prefill(self, job: AttentionJob, shape: _HeadShape) -> list[Step]:
         _, key_size, _, value_size = shape
-        tokens = job.tokens * job.slices
+        tokens, target = job.tokens * job.slices, self.library.target
         even = tokens * job.heads // (self.threads * 2 * _TASKS_PER_THREAD)
         cached = _TASK_BYTES // (2 * key_size + 4 * value_size)
         job.task_queries = max(64, min(even, cached, jobs.PREFILL_QUERIES) // 64 * 64)
-        summaries = 4 * tokens * job.columns // jobs.PREFILL_KEYS
-        self._reserve(job, private=jobs.prefill_memory(key_size, value_size).end, summaries=summaries)
-        return self._steps(job, {"prepare": tokens * job.columns, "attend": math.inf}, "prefill_attention", *shape)
+        private, summaries = jobs.prefill_memory(key_size, value_size).end, _summaries_bytes(job)
+        if job.index:
+            bands = -(-job.tokens * job.heads // job.kv_heads // (target.lanes * target.query_vectors))
+            private = max(private, 12 * job.blocks + jobs.SCORED_QUERIES * (4 * job.blocks + 8 * key_size))
+            self._reserve(job, private, summaries=summaries, worth=4 * job.blocks * job.slices * job.kv_heads * bands)
+            job.gain = jobs.PROMPT_GAIN
+            steps = self._index(job, shape) + self._steps(job, {"estimate": math.inf}, "selection", key_size)
+        else:
+            self._reserve(job, private, summaries=summaries)
+            steps = self._steps(job, {"prepare": tokens * job.columns}, "prefill_attention", *shape)
+        return steps + self._steps(job, {"attend": math.inf}, "prefill_attention", *shape)
 
     def _decode(self, job: AttentionJob, shape: _HeadShape) -> list[Step]:
         _, key_size, _, value_size = shape
@@ -151,23 +167,50 @@ class Launcher:
         even = rows * tokens * chunks // self.threads
         most = max(tile_queries, min(even, job.padded_group), even // _TASKS_PER_THREAD)
         job.task_rows = max(n for n in range(tile_queries, min(rows, most) + 1, tile_queries) if rows % n == 0)
-        self._reserve(
-            job,
-            private=4 * rows * (jobs.DECODE_CHUNK + padding),
-            visible_counts=8 * tokens,
-            scaled=4 * tokens * rows * key_size,
-            visible=4 * tokens * (job.columns + padding),
-            biases=4 * tokens * (job.columns + padding),
-            partials=4 * tokens * chunks * rows * (value_size + padding),
-        )
+        private, steps = 4 * rows * (jobs.DECODE_CHUNK + padding), []
+        memory = {
+            "visible_counts": 8 * tokens,
+            "scaled": 4 * tokens * rows * key_size,
+            "visible": 4 * tokens * (job.columns + padding),
+            "biases": 4 * tokens * (job.columns + padding),
+            "partials": 4 * tokens * chunks * rows * (value_size + padding),
+        }
+        if job.index:
+            self._reserve(
+                job, max(private, self._sampling_bytes(job, key_size)), **memory, **self._notes(job, key_size)
+            )
+            job.gain, tile = jobs.DECODE_GAIN / math.sqrt(job.heads), math.gcd(group, jobs.SCORED_QUERIES)
+            work = {"judge": (tokens - 1) * job.columns, "score": math.inf, "draw": math.inf}
+            steps = self._index(job, shape) + self._steps(job, work, "sampling", key_size, tile)
+        else:
+            self._reserve(job, private, **memory)
         sizes = {"prepare": tokens * job.columns, "attend": math.inf, "merge": tokens * chunks * rows * value_size}
-        return self._steps(job, sizes, "decode_attention", *shape, tile_queries)
+        return steps + self._steps(job, sizes, "decode_attention", *shape, tile_queries)
+
+    def _index(self, job: AttentionJob, shape: _HeadShape) -> list[Step]:
+        return self._steps(job, {"index": job.slices * job.tokens * job.columns}, "key_index", *shape[:2])
+
+    def _sampling_bytes(self, job: AttentionJob, key_size: int) -> int:
+        """For each thread: enough for any of its steps."""
+        vectors = jobs.SCORED_QUERIES * (jobs.BLOCK_CELLS + key_size) + 3 * job.heads
+        return 12 * job.blocks + 4 * self.library.target.lanes * vectors
+
+    def _notes(self, job: AttentionJob, key_size: int) -> dict[str, int]:
+        tokens, lanes = job.tokens * job.slices, self.library.target.lanes
+        for_a_block = {
+            "worth": 4,
+            "notes": jobs.NOTE_BYTES * job.heads,
+            "partial_sums": 8 * -(-job.heads // lanes),
+            "key_biases": 4 * jobs.BLOCK_CELLS,
+        }
+        sizes = {name: size * tokens * job.blocks for name, size in for_a_block.items()}
+        return sizes | {"summaries": _summaries_bytes(job), "factors": 8 * key_size * job.heads * tokens}
 
     def _steps(self, job: ctypes.Structure, sizes: dict[str, float], module: str, *arguments: object) -> list[Step]:
         """`sizes` has each step's name, and about how many values it handles."""
         address = self.library.address
         return [
-            Step(address(name, module, *arguments), job, size <= LIGHT_VALUES, self._memory)
+            Step(address(name, module, *arguments), job, size <= LIGHT_VALUES, self._memory, name)
             for name, size in sizes.items()
         ]
 
@@ -185,6 +228,15 @@ class Launcher:
         for name, size in sizes.items():
             setattr(job, name, address)
             address += _aligned(size)
+
+
+def _job_on_keys(attention: Attention) -> AttentionJob:
+    keys, index = attention.keys, attention.index._asdict() if attention.index else {}
+    return AttentionJob(keys=keys.data, key_stride=keys.nb[1], key_head_stride=keys.nb[2], kv_heads=keys.ne[2], **index)
+
+
+def _summaries_bytes(job: AttentionJob) -> int:
+    return 4 * job.slices * job.tokens * job.columns // jobs.PREFILL_KEYS
 
 
 def _aligned(size: int) -> int:

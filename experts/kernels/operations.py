@@ -89,8 +89,20 @@ class Product(NamedTuple):
     dot: Dot | None = None
 
 
+class KeyIndex(NamedTuple):
+    """Addresses that last as long as a layer's cache. See `key_index`."""
+
+    blocks: int
+    index: int
+    # A 64-bit time for each block: when it was last written, and when it had been by the time it was last measured.
+    written: int
+    measured: int
+    # So that each layer draws other cells.
+    layer: int = 0
+
+
 class Attention(NamedTuple):
-    """The operands of ggml's flash attention."""
+    """The operands of ggml's flash attention. With an index it is sparse, and cells must be listed in rising order."""
 
     queries: Array
     keys: Array
@@ -101,6 +113,7 @@ class Attention(NamedTuple):
     softcap: float = 0.0
     sinks: Array | None = None
     cells: Array | None = None
+    index: KeyIndex | None = None
 
 
 class Norm(NamedTuple):

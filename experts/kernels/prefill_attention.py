@@ -1,23 +1,24 @@
 """Attention for a prompt, where arithmetic sets the pace.
 
 A task takes some queries of one KV head through the cache, a tile of keys at a time, with a running softmax. It
-skips the tiles that the mask hides.
+skips the tiles that the mask hides, and those that sparse attention leaves out.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+from experts.kernels import masks
 from experts.kernels import prefill_tiles as tiles
 from experts.kernels.elements import prefetch_row
 from experts.kernels.heads import NO_SCORE, HeadShape, cell_of, job_at, mask_at, query_at, sink_score
 from experts.kernels.jobs import PREFILL_KEYS, PrefillMemory, prefill_memory
 from experts.kernels.prefill_tiles import LINE, LINE_QUERIES, TILE_LINES
+from experts.kernels.selection import is_worth_reading
 from experts.kernels.simd.ops import LANES, zero_vector
-from experts.kernels.simd.tracing import floats, int32s, int64s, jit, traced
+from experts.kernels.simd.tracing import floats, int64s, jit, traced
 from experts.kernels.simd.values import Value
-from experts.kernels.tasks import STEP_SIGNATURE, Step, balanced, reset_counters, share, split
+from experts.kernels.tasks import STEP_SIGNATURE, Step, balanced, reset_counters, split
 
-_VISIBLE, _BIASED = 1, 2
 # The slice, the KV head and the first key.
 _Tile = tuple[int, int, int]
 
@@ -100,14 +101,14 @@ def _encode_tile(shape: HeadShape, memory: PrefillMemory) -> Callable[..., Value
 
 
 @jit
-def _adjust_scores(job: Any, scores: int, masks: int, first_key: int) -> None:
+def _adjust_scores(job: Any, scores: int, mask_rows: int, first_key: int) -> None:
     if job.softcap:
         for key in range(PREFILL_KEYS):
             tiles.cap_line(scores + LINE * key, job.softcap)
-    if masks:
+    if mask_rows:
         for query in range(0, LINE_QUERIES, LANES):
             for key in range(0, PREFILL_KEYS, 8):
-                tiles.add_mask(scores + LINE * key + 4 * query, masks + 8 * query, 2 * (first_key + key))
+                tiles.add_mask(scores + LINE * key + 4 * query, mask_rows + 8 * query, 2 * (first_key + key))
 
 
 def _add_tile(shape: HeadShape, memory: PrefillMemory) -> Callable[..., None]:
@@ -144,12 +145,6 @@ def _add_tile(shape: HeadShape, memory: PrefillMemory) -> Callable[..., None]:
     return add_tile
 
 
-@jit
-def _summaries(job: Any, part: int, first_key: int) -> Any:
-    """For each token, what its mask holds in the tile from this key on: some _VISIBLE, some _BIASED, or both."""
-    return int32s(job.summaries + (part * job.columns + first_key) // PREFILL_KEYS * job.tokens * 4)
-
-
 def _attend(shape: HeadShape) -> Step:
     value_size, memory = shape.value_size, prefill_memory(shape.key_size, shape.value_size)
     begin, encode_tile, add_tile = _begin(shape, memory), _encode_tile(shape, memory), _add_tile(shape, memory)
@@ -164,14 +159,17 @@ def _attend(shape: HeadShape) -> Step:
         for first_key in range(0, job.columns, PREFILL_KEYS):
             encoded, largest_value = False, zero_vector()
             for query in range(0, count, LINE_QUERIES):
-                summary, last = 0, min(count, query + LINE_QUERIES) - 1
-                for token in range((first + query) // group, (first + last) // group + 1):
-                    summary |= _summaries(job, part, first_key)[token]
-                if summary & _VISIBLE:
-                    if not encoded:
-                        encoded, largest_value = True, encode_tile(job, part, kv_head, first_key, private)
-                    where = part, kv_head, first_key
-                    add_tile(job, where, query, summary & _BIASED, last == count - 1, largest_value, private)
+                last = min(count, query + LINE_QUERIES) - 1
+                summary = masks.summary(job, part, first_key, (first + query) // group, (first + last) // group)
+                if not summary & masks.VISIBLE:
+                    continue
+                masked = summary & masks.BIASED
+                if job.worth and not (masked or is_worth_reading(job, part, kv_head, first + query, first_key)):
+                    continue
+                fetch = not encoded if job.worth else last == count - 1
+                if not encoded:
+                    encoded, largest_value = True, encode_tile(job, part, kv_head, first_key, private)
+                add_tile(job, (part, kv_head, first_key), query, masked, fetch, largest_value, private)
         for i in range(0, count, 4):
             lines, targets = private + memory.sums + _place(i, value_size), private + memory.targets + 8 * i
             for d in range(0, value_size, LANES):
@@ -183,11 +181,7 @@ def _attend(shape: HeadShape) -> Step:
 def _prepare(_: int, thread: int, threads: int, address: int) -> None:
     job = job_at(address)
     reset_counters(job, thread, threads)
-    for index in share(job.slices * job.tokens, thread, threads):
-        part, token = split(index, job.tokens)
-        for first_key in range(0, job.columns, PREFILL_KEYS):
-            visible, biased = tiles.summarise_mask(mask_at(job, part, token) + 2 * first_key)
-            _summaries(job, part, first_key)[token] = _VISIBLE * (visible != 0) + _BIASED * (biased != 0)
+    masks.summarise(job, thread, threads)
 
 
 def kernels(key_type: str, key_size: str, value_type: str, value_size: str) -> dict[str, tuple[str, Any]]:

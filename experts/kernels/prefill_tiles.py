@@ -7,7 +7,6 @@ half-precision cache does.
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from operator import or_
 
 from experts.kernels.elements import widened
 from experts.kernels.heads import capped
@@ -42,7 +41,6 @@ LINE_QUERIES, LINE = LANES * _VECTORS, VECTOR * _VECTORS
 TILE_LINES = 4
 # A little under 2**15, to leave room for rounding.
 _FULL_SCALE = 32000
-_HIDDEN_PAIR = 0xFC00FC00  # two half-precision minus infinities
 Line = Sequence[Value]
 Tile = Sequence[Line]
 
@@ -171,15 +169,6 @@ def add_values(at: Value, tile: Tile, fading: Line, gain: Line) -> None:
     for i, line in enumerate(tile):
         terms = zip(line, gain, load_line(at + LINE * i), fading, strict=True)
         store_line(at + LINE * i, [fma(new, factor, old * fade) for new, factor, old, fade in terms])
-
-
-@traced
-def summarise_mask(at: Value) -> Line:
-    """Of one token's mask for a tile: the bits in which it differs from "hidden", and those in which it does from 0."""
-    words = [load(at + offset, I32) for offset in range(0, 2 * PREFILL_KEYS, VECTOR)]
-    bits = [reduce(or_, (word ^ plain for word in words)) for plain in (_HIDDEN_PAIR, 0)]
-    joined = reduce_each(bits, or_)
-    return [joined[0], joined[1]]
 
 
 @traced

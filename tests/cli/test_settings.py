@@ -95,7 +95,7 @@ def test_times(text):
         ({"port": "70000"}, "--port.*65535"),
         ({"kv_codec": "8x"}, "--kv-codec.*on or off"),
         ({"kv_type": "q4"}, "--kv-type.*q8_0"),
-        ({"attention": "Sparse"}, "--attention.*no sparse attention"),
+        ({"attention": "dense"}, "--attention.*sparse"),
         ({"window": "8"}, "--window.*16"),
         ({"host": ""}, "--host.*0.0.0.0"),
         ({"host": "0.0.0.0:11500"}, "--host.*without a port"),

@@ -55,6 +55,8 @@ async def brief_report(front: Front) -> dict[str, Any]:
 def _lossy_options(wishes: Wishes) -> dict[str, Any]:
     """Those that are on, named as for `up`."""
     options: dict[str, Any] = {"attention": "sliding", "window": wishes.window} if wishes.window else {}
+    if wishes.sparse:
+        options["attention"] = "sparse"
     if wishes.kv_type != "f16":
         options["kv_type"] = wishes.kv_type
     if wishes.kv_codec:
@@ -102,6 +104,7 @@ def _model_report(tenant: ChatTenant, engine: EngineStatus, host: Host) -> dict[
             "threads": facts.threads,
             "kv_type": facts.kv_type,
             "kv_codec": facts.kv_codec,
+            "sparse_layers": facts.sparse_layers,
             "parallel": facts.parallel,
             "running": engine.running,
             "waiting": engine.waiting,

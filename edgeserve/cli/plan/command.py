@@ -22,6 +22,7 @@ def plan(
     parallel: Annotated[str | None, text_option("N", "As for `up`.")] = None,
     speculate: Annotated[str | None, text_option("auto|off", "As for `up`.")] = None,
     draft_model: Annotated[str | None, text_option("FILE", "As for `up`.")] = None,
+    attention: Annotated[str | None, text_option("exact|sparse|sliding", "As for `up`.")] = None,
     split: Annotated[list[str] | None, text_option("PARTS", "As for `up`.")] = None,
     assume: Annotated[
         list[str] | None,
@@ -49,6 +50,7 @@ def plan(
         parallel=parallel,
         speculate=speculate,
         draft_model=draft_model,
+        attention=attention,
         split=split or None,
     )
     report = plan_report(settings, parse_assumptions(assume or []))

@@ -105,6 +105,8 @@ class Survey:
             speculation=self.wishes.speculation,
             gpu=plan.gpu,
             kv_codec=self.wishes.kv_codec,
+            sparse=plan.sparse,
+            spills_kv=plan.spills_kv,
         )
 
 

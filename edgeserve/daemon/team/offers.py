@@ -53,6 +53,7 @@ class Offer:
     kv_type: KvType = "f16"
     caches_on_disk: bool = False
     kv_codec: bool = False
+    sparse: bool = False
 
 
 OFFER = Section("offer", Offer)
@@ -84,9 +85,8 @@ def offer_of(
     )
     ids = {peer.name: peer.id for peer in pool.peers()}
     loaded = [_loaded(tenant, digest_of(tenant.model), pool.id, ids) for tenant in host.tenants.values()]
-    return Offer(
-        node, dict(loans), tuple(loaded), wishes.context, wishes.kv_type, bool(wishes.cache_bytes), wishes.kv_codec
-    )
+    settings = wishes.context, wishes.kv_type, bool(wishes.cache_bytes), wishes.kv_codec, wishes.sparse
+    return Offer(node, dict(loans), tuple(loaded), *settings)
 
 
 def _loaded(tenant: Tenant, digest: str | None, own_id: str, ids: dict[str, str]) -> Loaded:

@@ -17,7 +17,7 @@ class Asker:
     digest: str | None
     # Only a model that is in use takes memory from a peer's idle ones.
     in_use: bool
-    # A peer that would give less, or round the KV cache more, does not get whole requests.
+    # A peer that would give less, or be more lossy, does not get whole requests.
     least_context: int
     kv_type: KvType
     may_copy: bool
@@ -28,6 +28,7 @@ class Asker:
     # A user who keeps prompts off this node's disk does not want them on another's.
     caches_on_disk: bool = True
     kv_codec: bool = False
+    sparse: bool = False
 
 
 def nodes_of(asker: Asker, offers: Sequence[tuple[Peer, Offer]]) -> tuple[Node, ...]:
@@ -87,5 +88,6 @@ def _can_host(asker: Asker, peer: Peer, offer: Offer) -> bool:
     if (same and same.nodes[0] != peer.id) or (offer.caches_on_disk and not asker.caches_on_disk):
         return False
     context = same.context_tokens if same else offer.context
-    is_exact_enough = offer.kv_type in ("f16", asker.kv_type) and offer.kv_codec <= asker.kv_codec
+    loses_no_more = offer.kv_codec <= asker.kv_codec and offer.sparse <= asker.sparse
+    is_exact_enough = offer.kv_type in ("f16", asker.kv_type) and loses_no_more
     return is_exact_enough and (context is None or context >= asker.least_context)

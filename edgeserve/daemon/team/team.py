@@ -162,10 +162,8 @@ class PoolTeam:
                 for_others[share.node] += share.needed_bytes
         holders = frozenset(peer.id for peer in self.models.holders(digest)) if digest else frozenset()
         in_use, wishes = tenant is None or is_in_use(tenant), self._host.placer.wishes
-        on_disk = bool(wishes.cache_bytes)
-        return Asker(
-            self.pool.id, digest, in_use, 0, wishes.kv_type, may_copy, holders, for_others, on_disk, wishes.kv_codec
-        )
+        settings = bool(wishes.cache_bytes), wishes.kv_codec, wishes.sparse
+        return Asker(self.pool.id, digest, in_use, 0, wishes.kv_type, may_copy, holders, for_others, *settings)
 
     async def _least_context(self, alone: Survey) -> int:
         """What the user has asked for, or else what this node would give by itself."""

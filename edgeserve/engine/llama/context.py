@@ -57,7 +57,7 @@ class Context(AbstractContextManager["Context"]):
         with ExitStack() as cleanup:
             if launcher := options.own_kernels and open_launcher(self.threads):
                 room, split = footprint.expert_room, bool(model.split)
-                kernels = Kernels(launcher, model.tensors, model.files.paths, options.reading, room, split)
+                kernels = Kernels(launcher, model.tensors, model.files.paths, options, room, split)
                 self.kernels = cleanup.enter_context(kernels)
                 if gpus:
                     kernels.feed_to(gpus.cards, gpus.plan.pinned)
@@ -107,6 +107,8 @@ class Context(AbstractContextManager["Context"]):
         self._batch: Any = ll.llama_batch_ext_init(self._handle)
         self._llama.callback(ll.llama_batch_ext_free, self._batch)
         self.sequences = Sequences(self._handle, self._model.architecture, self.parallel, self.footprint)
+        if sparse := self.kernels and self.kernels.sparse:
+            self._llama.enter_context(sparse.following(buffers.growing))
         self.footprint.use_buffers(buffers)
         if feed := self.kernels and self.kernels.feed:
             feed.use_context(buffers.tensors)

@@ -35,6 +35,7 @@ class Option(NamedTuple):
 OPTIONS = {
     "q8_0": Option("--kv-type q8_0", lambda exact: replace(exact, kv_type="q8_0")),
     "codec": Option("--kv-codec on", lambda exact: replace(exact, kv_codec=True)),
+    "sparse": Option("--attention sparse", lambda exact: replace(exact, sparse=True)),
     "sliding": Option("--attention sliding", slides=True),
 }
 _USUAL_CONTEXT_TOKENS = 8192

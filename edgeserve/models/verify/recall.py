@@ -91,7 +91,8 @@ def read(setup: Setup, haystacks: Sequence[Haystack], reference: Path) -> Readin
         core.context.with_outputs(DECODE_TOKENS),
         reference.open("wb" if is_first else "rb") as file,
     ):
-        if setup.engine.kv_codec != core.facts.kv_codec or (setup.window and why_it_cannot_slide(core.facts)):
+        is_on = setup.engine.kv_codec == core.facts.kv_codec and setup.engine.sparse == bool(core.facts.sparse_layers)
+        if not is_on or (setup.window and why_it_cannot_slide(core.facts)):
             return None
         for haystack in haystacks:
             reader, guesses = Reader(core, haystack, setup.window), []

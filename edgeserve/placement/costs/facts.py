@@ -30,9 +30,9 @@ class Facts:
         return {node.name: Worker(self.shape, node, self.wishes_on(node)) for node in self.members.all}
 
     def wishes_on(self, node: Node) -> Wishes:
-        """The threads and GPUs that the user asks for are this node's."""
+        """The threads, GPUs and sparse attention that the user asks for are this node's."""
         is_here = node.name == self.members.here.name
-        return self.wishes if is_here else replace(self.wishes, threads=None, gpus=None, gpu_plan=None)
+        return self.wishes if is_here else replace(self.wishes, threads=None, gpus=None, gpu_plan=None, sparse=False)
 
     def request_traffic(self, span: Span) -> Traffic:
         if (key := (span.start, span.stop, span.experts_only)) not in self._traffic:

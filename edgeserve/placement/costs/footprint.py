@@ -1,10 +1,15 @@
 """The memory that an engine needs beside the weights."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from edgeserve.engine.records import LONGEST_DRAFT, PAGE_TRANSIT_BYTES, KvType
 from edgeserve.kv.codec import MEMORY_BYTES_PER_VALUE
 from edgeserve.placement.records import Wishes
 from edgeserve.placement.shape.records import Attention, Shape
+from experts.kernels.jobs import BLOCK_CELLS, INDEX_BYTES
 from experts.pages import LARGE_PAGE
+from experts.store.blocks import CAN_SPILL, least_resident_bytes
 
 # Python, llama.cpp and the kernels before any model, and what the engine keeps free for small allocations.
 PROCESS_BYTES = 160 * 10**6
@@ -22,10 +27,26 @@ def kv_bytes(shape: Shape, wishes: Wishes, context: int) -> int:
 
 def touched_kv_bytes(shape: Shape, wishes: Wishes, context: int, used: int) -> int:
     """What the engine sets aside while only part of the context is in use."""
-    growing = [group for group in shape.attention if not group.window and not group.cache_per_request]
-    unused = sum(_kv_bytes(g, wishes, context) - _kv_bytes(g, wishes, used + CELL_STEP) for g in growing)
+    unused = _growing_bytes(shape.attention, wishes, context) - _growing_bytes(
+        shape.attention, wishes, used + CELL_STEP
+    )
     # The used part of each layer's keys, and of its values, ends inside a large page that is resident as a whole.
     return kv_bytes(shape, wishes, context) - max(0, unused - 2 * shape.layers * LARGE_PAGE)
+
+
+def key_index_bytes(shape: Shape, wishes: Wishes, used: int) -> int:
+    """Sparse attention's. Keys are taken to be half of the KV."""
+    keys = _growing_bytes(shape.attention, replace(wishes, kv_type="f16"), used) / KV_VALUE_BYTES["f16"] / 2
+    return round(keys * INDEX_BYTES / BLOCK_CELLS) if wishes.sparse else 0
+
+
+def spillable_kv_bytes(shape: Shape, wishes: Wishes, context: int, used: int) -> int:
+    """What sparse attention can leave on disk. A user who keeps prompts off the disk does not want their KV there."""
+    if not (wishes.sparse and wishes.cache_bytes and CAN_SPILL):
+        return 0
+    widest = max((_growing_bytes(layer.attention, wishes, context) for layer in set(shape.by_layer)), default=0)
+    least = least_resident_bytes(_growing_bytes(shape.attention, wishes, context), widest)
+    return max(0, _growing_bytes(shape.attention, wishes, used) - least)
 
 
 def buffer_bytes(shape: Shape, wishes: Wishes, context: int) -> int:
@@ -51,6 +72,10 @@ def codec_bytes(shape: Shape, wishes: Wishes) -> int:
 def _state_bytes(shape: Shape, wishes: Wishes) -> int:
     """With a copy for each token of a draft, to go back to."""
     return shape.state_bytes * wishes.sequences * (1 + wishes.speculation.tokens)
+
+
+def _growing_bytes(groups: Sequence[Attention], wishes: Wishes, tokens: int) -> int:
+    return sum(_kv_bytes(group, wishes, tokens) for group in groups if not (group.window or group.cache_per_request))
 
 
 def _kv_bytes(group: Attention, wishes: Wishes, tokens: int) -> int:

@@ -8,7 +8,15 @@ from edgeserve.engine.gpu_records import GpuPlan
 from edgeserve.engine.lengths import longest_allowed
 from edgeserve.engine.records import Reading
 from edgeserve.errors import UserError
-from edgeserve.placement.costs.footprint import buffer_bytes, codec_bytes, kv_bytes, process_bytes, touched_kv_bytes
+from edgeserve.placement.costs.footprint import (
+    buffer_bytes,
+    codec_bytes,
+    key_index_bytes,
+    kv_bytes,
+    process_bytes,
+    spillable_kv_bytes,
+    touched_kv_bytes,
+)
 from edgeserve.placement.costs.gpu_speed import absent_share, cached_bytes
 from edgeserve.placement.costs.predict import Pace, SpeedModel
 from edgeserve.placement.nodes import Node
@@ -57,6 +65,8 @@ class Layout:
     # Of RAM, with the least expert cache and with the whole.
     least_bytes: int
     wanted_bytes: int
+    # Of the context, what need not be in RAM.
+    spillable_bytes: int
 
 
 def context_choices(shape: Shape, wishes: Wishes) -> list[int]:
@@ -77,10 +87,13 @@ def longest_context(shape: Shape, wishes: Wishes, lacking_bytes: Callable[[int],
 def speed_model(shape: Shape, node: Node, wishes: Wishes) -> SpeedModel:
     """With the threads and the reads that suit the node."""
     reading = _reading(shape, node)
-    return SpeedModel(shape, node, wishes.threads or _threads(shape, node, wishes, reading), reading, wishes.kv_type)
+    threads = wishes.threads or _threads(shape, node, wishes, reading)
+    return SpeedModel(shape, node, threads, reading, wishes.kv_type, sparse=wishes.sparse and node.cpu.own_kernels)
 
 
-def lay_out(shape: Shape, node: Node, wishes: Wishes, context: int, used: int, gpu: GpuPlan) -> Layout:
+def lay_out(
+    shape: Shape, node: Node, wishes: Wishes, context: int, used: int, gpu: GpuPlan, is_split: bool = False
+) -> Layout:
     """A GPU's memory is divided once, for the whole context. RAM is taken only as it is touched."""
     shares, wishes = gpu.shares, replace(wishes, batch_tokens=gpu.batch_tokens) if gpu.shares else wishes
     gpu_trunk, gpu_context = sum(s.trunk_bytes for s in shares), sum(s.context_bytes for s in shares)
@@ -88,13 +101,16 @@ def lay_out(shape: Shape, node: Node, wishes: Wishes, context: int, used: int, g
     # Without the store, llama.cpp maps the whole file.
     tables = Tiers(ssd=shape.table_bytes) if node.cpu.own_kernels else Tiers(ram=shape.table_bytes)
     touched, whole_kv = touched_kv_bytes(shape, wishes, context, used), kv_bytes(shape, wishes, context)
-    kv = Tiers(gpu_context, touched * (whole_kv - gpu_context) // max(1, whole_kv))
+    # Other devices would read the KV past the engine's pager.
+    may_spill = node.cpu.own_kernels and not (shares or is_split)
+    spillable = spillable_kv_bytes(shape, wishes, context, used) if may_spill else 0
+    kv_ram = (touched + key_index_bytes(shape, wishes, used)) * (whole_kv - gpu_context) // max(1, whole_kv)
     drivers = sum(each.host_bytes for each in node.gpus if each.name in gpu.names)
     gpu_working = sum(s.working_bytes + s.driver_bytes + s.cache_bytes - cached_bytes(shape, s) for s in shares)
     for_options = wishes.speculation.drafter_bytes + codec_bytes(shape, wishes)
     working_ram = process_bytes(shape) + buffer_bytes(shape, wishes, context) + drivers + for_options
     copies, unified = _trunk_copy_bytes(shape, gpu), sum(s.needed_bytes for s in shares if s.unified)
-    needed = trunk.ram + tables.ram + kv.ram + working_ram + copies + unified
+    needed = trunk.ram + tables.ram + kv_ram - spillable + working_ram + copies + unified
     whole, cached = sum(s.expert_bytes for s in shares), sum(cached_bytes(shape, s) for s in shares)
     least = wanted = rest = shape.expert_bytes - whole
     if node.cpu.own_kernels and rest:
@@ -109,7 +125,9 @@ def lay_out(shape: Shape, node: Node, wishes: Wishes, context: int, used: int, g
     # Only caches keep the experts that are used most.
     missed = absent_share(rest - on_ssd, rest) * rest / max(1, shape.expert_bytes)
     copies += stored - experts.ram
-    return Layout(trunk, tables, kv, working, experts, missed, copies, needed + least, needed + wanted)
+    spilled = min(spillable, max(0, needed + wanted + spillable - node.cpu.memory_bytes))
+    kv, most = Tiers(gpu_context, kv_ram - spilled, spilled), needed + wanted + spillable
+    return Layout(trunk, tables, kv, working, experts, missed, copies, needed + least, most, spillable)
 
 
 def _trunk_copy_bytes(shape: Shape, gpu: GpuPlan) -> int:

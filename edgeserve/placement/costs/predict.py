@@ -13,6 +13,7 @@ from edgeserve.placement.costs.gpu_speed import GpuWork, cpu_batch_seconds, touc
 from edgeserve.placement.nodes import ComputeRate, Device, Node
 from edgeserve.placement.records import Limit, Speed
 from edgeserve.placement.shape.records import Attention, Shape
+from experts.kernels.jobs import BLOCK_CELLS, EXACT_BLOCKS
 
 # What a layer costs a decoded token beside its weights and its context: small operations, and threads that meet.
 LAYER_SECONDS = 100e-6
@@ -24,6 +25,8 @@ OVERLAP = 0.1
 ATTENTION_COST = 1.5
 # A prompt's time over that of its matrix products alone.
 PROMPT_OVERHEAD = 1.4
+# What the tokens beyond a short text cost under sparse attention, over what they cost exactly.
+SPARSE_DECODE_SHARE, SPARSE_PROMPT_SHARE = 0.2, 0.4
 # The request by which plans are compared.
 TYPICAL_PROMPT_TOKENS, TYPICAL_ANSWER_TOKENS = 2048, 512
 
@@ -71,6 +74,7 @@ class SpeedModel:
     reading: Reading
     kv_type: KvType
     gpu: GpuPlan = GpuPlan()
+    sparse: bool = False
 
     def disk_seconds(self, read_bytes: float) -> float:
         rates = self.node.disk.rates
@@ -83,7 +87,8 @@ class SpeedModel:
         layers, trunk, experts = self._on_cpu
         read_bytes = trunk + experts * shape.experts_used / max(1, shape.experts)
         weights = layers * shape.layers * LAYER_SECONDS * corrections.decode + read_bytes / cpu.weight_bytes_per_s
-        parts: dict[Limit, float] = {"weights": weights, "context": layers * self._attend(cpu, position)}
+        context = layers * self._attend(cpu, self._read_on_cpu(position, SPARSE_DECODE_SHARE))
+        parts: dict[Limit, float] = {"weights": weights, "context": context}
         if self._gpus:
             parts["weights"] += sum(work.own_seconds() for work in self._gpus)
             parts["context"] += sum(work.layer_share * self._attend(work.gpu.rate, position) for work in self._gpus)
@@ -95,7 +100,8 @@ class SpeedModel:
     def prompt(self, position: float, missed_bytes: float = 0) -> Time:
         """For one token of a large batch. `missed_bytes` is its share of what the batch reads from the disk."""
         cpu, attention = self._cpu(self.node.corrections.prompt), self._attention_products(position)
-        context = self._on_cpu[0] * attention / cpu.products_per_s
+        on_cpu = self._attention_products(self._read_on_cpu(position, SPARSE_PROMPT_SHARE))
+        context = self._on_cpu[0] * on_cpu / cpu.products_per_s
         context += sum(work.layer_share * attention / work.gpu.rate.products_per_s for work in self._gpus)
         # A prompt is twice as long as its average position.
         tokens = min(self.gpu.batch_tokens, max(1, 2 * position))
@@ -150,6 +156,10 @@ class SpeedModel:
         shape = self.shape
         all_there = max(0, 1 - missed_bytes / shape.used_expert_bytes) ** shape.experts_used if missed_bytes else 1
         return (1 - all_there) * len(shape.layer_expert_bytes) * STALL_SECONDS * self.node.corrections.disk
+
+    def _read_on_cpu(self, position: float, sparse_share: float) -> float:
+        beyond = max(0, position - EXACT_BLOCKS * BLOCK_CELLS) if self.sparse else 0
+        return position - beyond * (1 - sparse_share)
 
     def _attend(self, rate: ComputeRate, position: float) -> float:
         values = sum(group.kv_values * _seen(group, position) for group in self.shape.attention)

@@ -124,6 +124,8 @@ class Costs:
             remarks=tuple(self.facts.members.remarks),
             gpu=left.gpu,
             copy_bytes=full.copy_bytes,
+            sparse=left.sparse,
+            spills_kv=bool(full.spillable_bytes),
         )
 
     def retuned(self, spans: Spans) -> GpuPlan:
@@ -169,14 +171,14 @@ class Costs:
         return self._lay_out(left, self.facts.context).least_bytes - self.host.cpu.memory_bytes
 
     def _lay_out(self, left: SpeedModel, used: int) -> Layout:
-        context = self.facts.context
-        return lay_out(left.shape, self.host, self._wishes, context, min(used, context), left.gpu)
+        context, is_split = self.facts.context, left.shape is not self.facts.shape
+        return lay_out(left.shape, self.host, self._wishes, context, min(used, context), left.gpu, is_split)
 
     def _host_pace(self, left: SpeedModel, used: int) -> Pace:
         layout, batches = self._lay_out(left, used), -(-used // left.gpu.batch_tokens)
         pace = Pace(
             left.decode(used, layout.miss_share * left.shape.used_expert_bytes),
-            left.prompt(used / 2, layout.experts.ssd * batches / used),
+            left.prompt(used / 2, (layout.experts.ssd + layout.context.ssd / 2) * batches / used),
         )
         if self.elsewhere:
             link = self.links[self.facts.members.here.name]

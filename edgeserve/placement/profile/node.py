@@ -60,7 +60,7 @@ def with_gpus(node: Node, gpus: Sequence[Gpu]) -> Node:
 def learn_on_gpus(node: Node, shape: Shape, plan: Plan, before: EngineStatus, after: EngineStatus) -> Node:
     """As `learn`, for a plan that uses the node's GPUs. Returns the corrected node."""
     if plan.is_local and (ledger := shelf.load(file := _corrections_file(node.gpus))):
-        model = SpeedModel(shape, node, plan.threads, plan.reading, plan.kv_type, plan.gpu)
+        model = SpeedModel(shape, node, plan.threads, plan.reading, plan.kv_type, plan.gpu, plan.sparse)
         shelf.save(file, corrected(ledger, gpu_timings(model, before, after), time.time()))
     return with_gpus(node, node.gpus)
 
@@ -82,7 +82,9 @@ def learn(model_path: Path, shape: Shape, plan: Plan, before: EngineStatus, afte
         return
     if cpu and disk:
         node = _node(cpu.ledger, disk.ledger, plan.memory_bytes)
-        seen = timings(SpeedModel(shape, node, plan.threads, plan.reading, plan.kv_type), before, after)
+        seen = timings(
+            SpeedModel(shape, node, plan.threads, plan.reading, plan.kv_type, sparse=plan.sparse), before, after
+        )
         for (file, ledger), names in ((cpu, {"decode", "prompt"}), (disk, {"disk"})):
             if own := {name: seen[name] for name in names & seen.keys()}:
                 shelf.save(file, corrected(ledger, own, time.time()))

@@ -33,7 +33,8 @@ LANES = TARGET.lanes
 VECTOR = 4 * LANES  # bytes
 CACHE_LINE = 64
 LOG2_E = math.log2(math.e)
-_ROUNDER = 1.5 * 2**23
+# Adding it rounds a float to a whole number, which the sum then holds in its lowest bits.
+ROUNDER = 1.5 * 2**23
 # Within 2e-7 of 2**x for x from -1/2 to 1/2.
 _EXP2_SERIES: list[Any] = Chebyshev.interpolate(lambda x: 2**x, 5, [-0.5, 0.5]).convert(kind=Polynomial).coef.tolist()
 
@@ -65,6 +66,11 @@ clear_vector = traced(lambda at: store(at, filled(0)))
 @traced
 def prefetch(address: Value) -> None:
     call("llvm.prefetch.p0", ir.VoidType(), _pointer(address, I8), I32(0), I32(3), I32(1))
+
+
+def prefetch_far(address: Value) -> None:
+    """Only into the L2 cache, which can have more lines on their way."""
+    call("llvm.prefetch.p0", ir.VoidType(), _pointer(address, I8), I32(0), I32(2), I32(1))
 
 
 def keep_order() -> None:
@@ -106,9 +112,8 @@ def square_root(value: Value) -> Value:
 
 def exp2(power: Value) -> Value:
     """For powers up to 126. Exactly 0 below -60: masked scores vanish, and no product is a slow subnormal."""
-    # The sum rounds the power to a whole number, which it then holds in its lowest bits.
-    shifted = power + _ROUNDER
-    fraction, result = power - (shifted - _ROUNDER), filled(_EXP2_SERIES[-1])
+    shifted = power + ROUNDER
+    fraction, result = power - (shifted - ROUNDER), filled(_EXP2_SERIES[-1])
     for coefficient in _EXP2_SERIES[-2::-1]:
         result = fma(result, fraction, coefficient)
     return where(power < -60, 0, (result.view(I32) + (shifted.view(I32) << 23)).view(F32))
