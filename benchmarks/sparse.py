@@ -77,7 +77,7 @@ def main() -> None:
             watch.wait_until_filled(started[name])
             # So that all kernels are compiled.
             _complete(started[name], prompt[-100:], 2)
-        prompt_seconds, speeds = dict.fromkeys(kinds, 0.0), {name: [] for name in kinds}
+        prompt_seconds, speeds = dict.fromkeys(kinds, 0.0), {name: list[float]() for name in kinds}
         for end in range(TURN_TOKENS, len(prompt) + TURN_TOKENS, TURN_TOKENS):
             for name, server in started.items():
                 prompt_seconds[name] += _complete(server, prompt[:end], 1)[0]

@@ -79,8 +79,8 @@ class Rewriter:
                 schedule.add_steps(steps)
                 index = end
             else:
-                if steps := sparse and sparse.steps_before(node):
-                    schedule.add_steps(steps)
+                if sparse and (before := sparse.steps_before(node)):
+                    schedule.add_steps(before)
                 schedule.add_node(node)
                 index += 1
         return schedule.finish()._replace(windows=self._rings.windows(nodes))

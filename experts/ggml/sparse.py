@@ -38,9 +38,10 @@ class _Index:
         padded, (key_size, _, kv_heads, _) = self._blocks + -self._blocks % BLOCK_STEP, attention.keys.ne
         self._memory = np.frombuffer(untouched(INDEX_BYTES * key_size * kv_heads * padded), np.uint8)
         self._times = np.zeros((2, padded), np.int64)
-        self.addresses = KeyIndex(padded, *(array.ctypes.data for array in (self._memory, *self._times)), number)
+        written, measured = self._times
+        self.addresses = KeyIndex(padded, self._memory.ctypes.data, written.ctypes.data, measured.ctypes.data, number)
         self.size_bytes, self.cell_bytes = len(self._memory), len(self._memory) // (padded * BLOCK_CELLS)
-        self._measuring = launcher.indexing(attention._replace(index=self.addresses))
+        self._measuring = launcher.indexing(attention._replace(key_index=self.addresses))
 
     def begin(self, caches: Sequence[Tensor]) -> Layer:
         """For an empty cache."""
@@ -126,7 +127,7 @@ class Sparse(AbstractContextManager["Sparse"]):
         """Empty for a layer that stays exact."""
         if not (index := self._index_at.get(attention.keys.data)):
             return []
-        steps = self._launcher.steps(attention._replace(index=index.addresses))
+        steps = self._launcher.steps(attention._replace(key_index=index.addresses))
         job: Any = steps[0].job
         if self.pager:
             read = (_chosen_cells if job.tokens <= DECODE_TOKENS else _listed_cells)(job)

@@ -89,7 +89,7 @@ class AttentionJob(ctypes.Structure):
         keys key_stride key_head_stride values value_stride value_head_stride kv_heads
         mask mask_stride mask_slice_stride columns cells sinks out
         scaled visible biases visible_counts padded_group partials task_rows task_queries summaries
-        index blocks written measured layer worth factors notes partial_sums key_biases
+        key_index blocks written measured layer worth factors notes partial_sums key_biases
         threads counters private private_stride
         """,
         "scale softcap gain",

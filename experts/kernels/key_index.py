@@ -24,7 +24,7 @@ WORD_DIMENSIONS, WIDTHS = 16, 2 * LANES
 
 @jit
 def vector_at(job: Any, key_size: int, kv_head: int, first_block: int) -> int:
-    return job.index + INDEX_BYTES * key_size * (first_block * job.kv_heads + kv_head * LANES)
+    return job.key_index + INDEX_BYTES * key_size * (first_block * job.kv_heads + kv_head * LANES)
 
 
 def _index(key_type: str, key_size: int) -> Step:

@@ -145,7 +145,7 @@ class Launcher:
         cached = _TASK_BYTES // (2 * key_size + 4 * value_size)
         job.task_queries = max(64, min(even, cached, jobs.PREFILL_QUERIES) // 64 * 64)
         private, summaries = jobs.prefill_memory(key_size, value_size).end, _summaries_bytes(job)
-        if job.index:
+        if job.key_index:
             bands = -(-job.tokens * job.heads // job.kv_heads // (target.lanes * target.query_vectors))
             private = max(private, 12 * job.blocks + jobs.SCORED_QUERIES * (4 * job.blocks + 8 * key_size))
             self._reserve(job, private, summaries=summaries, worth=4 * job.blocks * job.slices * job.kv_heads * bands)
@@ -175,7 +175,7 @@ class Launcher:
             "biases": 4 * tokens * (job.columns + padding),
             "partials": 4 * tokens * chunks * rows * (value_size + padding),
         }
-        if job.index:
+        if job.key_index:
             self._reserve(
                 job, max(private, self._sampling_bytes(job, key_size)), **memory, **self._notes(job, key_size)
             )
@@ -231,7 +231,7 @@ class Launcher:
 
 
 def _job_on_keys(attention: Attention) -> AttentionJob:
-    keys, index = attention.keys, attention.index._asdict() if attention.index else {}
+    keys, index = attention.keys, attention.key_index._asdict() if attention.key_index else {}
     return AttentionJob(keys=keys.data, key_stride=keys.nb[1], key_head_stride=keys.nb[2], kv_heads=keys.ne[2], **index)
 
 

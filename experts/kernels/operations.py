@@ -93,7 +93,7 @@ class KeyIndex(NamedTuple):
     """Addresses that last as long as a layer's cache. See `key_index`."""
 
     blocks: int
-    index: int
+    key_index: int
     # A 64-bit time for each block: when it was last written, and when it had been by the time it was last measured.
     written: int
     measured: int
@@ -113,7 +113,7 @@ class Attention(NamedTuple):
     softcap: float = 0.0
     sinks: Array | None = None
     cells: Array | None = None
-    index: KeyIndex | None = None
+    key_index: KeyIndex | None = None
 
 
 class Norm(NamedTuple):

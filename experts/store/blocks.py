@@ -142,17 +142,22 @@ class Pager:
         layer.used[blocks], layer.spilled[blocks] = 0, layer.written[blocks]
         self.resident_bytes -= len(blocks) * layer.block_bytes
         self.absent.value += int(np.count_nonzero(layer.spilled[blocks])) * layer.block_bytes
-        # By whole runs of absent blocks, since neighbours share pages of memory.
-        runs = np.flatnonzero(np.diff(layer.used == 0, prepend=False, append=False)).reshape(-1, 2)
-        for first, end in runs[np.unique(np.searchsorted(runs[:, 1], blocks, "right"))].tolist():
-            _advise(layer, first, end, _DONT_NEED)
+        _release(layer, blocks)
 
     def _open(self) -> Spill:
         self._spill = Spill(self._folder)
         # The system would fill the gaps again to make large pages.
         for layer in self.layers:
             _advise(layer, 0, len(layer.used), _NO_LARGE_PAGES)
+            _release(layer, np.flatnonzero(layer.used == 0))
         return self._spill
+
+
+def _release(layer: Layer, blocks: Blocks) -> None:
+    """With the absent blocks around them, since neighbours share pages of memory."""
+    runs = np.flatnonzero(np.diff(layer.used == 0, prepend=False, append=False)).reshape(-1, 2)
+    for first, end in runs[np.unique(np.searchsorted(runs[:, 1], blocks, "right"))].tolist():
+        _advise(layer, first, end, _DONT_NEED)
 
 
 def _advise(layer: Layer, first_block: int, end_block: int, advice: int) -> None:

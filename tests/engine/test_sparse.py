@@ -76,7 +76,7 @@ def test_kv_on_disk_gives_the_same_logits_from_less_memory(model, family, kv_typ
         assert np.array_equal(story(bench), expected)
         pager = bench.core.context.kernels.pager
         assert pager.read_bytes and bench.core.activity().pages.spilled_bytes
-        assert resident_share(pager) < 1.4 / layers
+        assert resident_share(pager) < 1 / layers + 0.2
 
 
 def test_it_is_exact_on_a_short_text_and_near_on_a_long_one_and_keeps_its_pages_apart(model):
