@@ -149,9 +149,9 @@ def _model_rows(report: dict[str, Any]) -> dict[str, str]:
     }
     if engine["kv_codec"]:
         rows["Codec"] = "on: cached prompts are lossy"
-    if report["plan"]["sparse"] or engine["sparse_layers"]:
+    if engine["sparse_layers"]:
         spilled = describe_bytes(report["pages"]["spilled_bytes"])
-        rows["Sparse"] = f"in {engine['sparse_layers']} layers, the others exact; {spilled} of their KV on SSD only"
+        rows["Sparse"] = f"layers {engine['sparse_layers']}, with {spilled} of their KV on SSD only"
     if not engine["is_running"]:
         return rows
     if report["gpus"]:

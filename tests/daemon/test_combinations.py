@@ -29,13 +29,18 @@ def test_options_that_an_engine_does_not_follow():
     assert not unmet_wishes(wishes, True, replace(FACTS, kv_codec=True, has_draft_model=True, parallel=8), None)
     assert options_in(unmet_wishes(wishes, False, replace(FACTS, parallel=1), None)) == ["--kv-codec", "--parallel"]
     assert all("birch runs" in sentence for sentence in unmet_wishes(wishes, True, FACTS, "birch"))
+    sparse, facts = load_settings(attention=" Sparse").wishes, replace(FACTS, parallel=8)
+    assert options_in(unmet_wishes(sparse, True, facts, None)) == ["--attention"]
+    assert not unmet_wishes(sparse, True, replace(facts, sparse_layers=1), None)
 
 
 def test_up_and_status_name_them(tmp_path):
     model = build("granitehybrid", tmp_path / "hybrid.gguf")
     with Home(tmp_path / "node") as home:
         home.env["EDGESERVE_WINDOW"] = "64"
-        daemon = home.up(model, "--draft-model", model)
-        assert "Note      --draft-model is not followed, since this model cannot" in home.run("status").stdout
+        daemon = home.up(model, "--draft-model", model, "--attention", "sparse")
+        status = home.run("status").stdout
+        assert "Note      --draft-model is not followed, since this model cannot" in status
+        assert "Sparse    layers 1," in status and "Lossy     --attention sparse" in status
         daemon.process.terminate()
         assert "--window is not used" in daemon.process.communicate()[1]

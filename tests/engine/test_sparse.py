@@ -8,10 +8,12 @@ import os
 import numpy as np
 import pytest
 
+from edgeserve.engine import calibration
 from edgeserve.kv import vault
 from experts.store.blocks import CAN_SPILL, Pager
 from experts.store.files import StoreFault
 from tests.engine.cores import distance, opened
+from tests.engine.test_beams import found, search
 from tests.engine.test_speculation import drafting
 from tests.support.tiny_models import build
 
@@ -89,6 +91,18 @@ def test_it_is_exact_on_a_short_text_and_near_on_a_long_one_and_keeps_its_pages_
     (short, long), (exact_short, exact_long) = logits
     assert np.array_equal(short, exact_short)
     assert 0 < distance(long, exact_long) < 0.2
+
+
+@needs_spilling
+def test_beams_and_the_codec_work_with_it(model, monkeypatch):
+    monkeypatch.setattr(calibration, "MOST_WRITTEN_TOKENS", 600)
+    beams = []
+    for options in (SPARSE, SPILLING):
+        with opened(model("granitemoe"), kv_codec=True, cache_bytes=0, **options) as bench:
+            request = search(bench, bench.turn(1, 2600), 6, 2)
+            bench.work()
+            beams.append(found(bench, request))
+    assert beams[0] == beams[1] and len(beams[0]) == 2
 
 
 def test_drafts_change_no_token(model):

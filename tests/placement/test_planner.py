@@ -11,6 +11,7 @@ from edgeserve.placement.costs.footprint import kv_bytes
 from edgeserve.placement.nodes import ComputeRate, DiskRate
 from edgeserve.placement.planner import DoesNotFit, make_plan
 from edgeserve.placement.records import Wishes
+from experts.store.blocks import CAN_SPILL
 from tests.placement import samples
 from tests.placement.samples import GB, LARGE, MB, node
 
@@ -139,3 +140,14 @@ def test_assumed_peers_as_people_type_them():
 def test_an_unclear_assumption_is_refused(typed):
     with pytest.raises(UserError, match="not valid for --assume"):
         parse_assumptions([typed])
+
+
+@pytest.mark.skipif(not CAN_SPILL, reason="KV goes to disk only on Linux")
+def test_sparse_attention_plans_a_context_that_exceeds_the_memory_but_not_without_a_disk_cache():
+    exact, sparse = (plan_for(5 * GB, cache_bytes=GB, sparse=sparse) for sparse in (False, True))
+    assert sparse.spills_kv and sparse.context_tokens > 2 * exact.context_tokens
+    assert 2 * sparse.context_bytes.ssd > sum(astuple(sparse.context_bytes)) and sparse.floor_bytes <= 5 * GB
+    in_ram = plan_for(5 * GB, sparse=True)
+    assert not in_ram.spills_kv and in_ram.context_tokens <= exact.context_tokens
+    roomy = plan_for(500 * GB, cache_bytes=GB, sparse=True)
+    assert not roomy.context_bytes.ssd and roomy.full.decode.tokens_per_s > plan_for(500 * GB).full.decode.tokens_per_s

@@ -10,6 +10,7 @@ def unmet_wishes(wishes: Wishes, is_named_by_up: bool, facts: ModelFacts, peer: 
     causes = {
         "--draft-model": lacks_drafter and "this model cannot take a wrong draft back",
         "--kv-codec": wishes.kv_codec and not facts.kv_codec and "this model's cache cannot be cut into pages",
+        "--attention": wishes.sparse and not facts.sparse_layers and "no attention runs on this node's own kernels",
         "--parallel": 0 < facts.parallel < wishes.parallel and "this model runs one request at a time",
     }
     elsewhere = peer and f"{peer} runs the model, with its own settings"

@@ -64,6 +64,7 @@ def test_prompts_that_stay_off_this_disk_stay_off_a_peers():
         offer(context=512),
         offer(kv_type="q8_0"),
         offer(kv_codec=True),
+        offer(sparse=True),
         offer(model("same", context=512)),
         offer(model("same", nodes=(THIRD,))),
         offer(model("same", nodes=(LOW,))),
