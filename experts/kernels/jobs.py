@@ -29,9 +29,9 @@ PREFILL_QUERIES = 512
 
 # Sparse attention indexes blocks of this many cells. It reads all of a short text, and the last few of any.
 BLOCK_CELLS, EXACT_BLOCKS, RECENT_BLOCKS = 32, 64, 4
-# A prompt reads a tile for a share of attention of one in this many, or in all blocks where there are more.
-WORTH_BLOCKS = 1024
-PROMPT_GAIN = 1.2
+# A prompt reads a tile whose share of attention, times the gain, is an average block's: of at least this many.
+WORTH_BLOCKS = 256
+PROMPT_GAIN = 0.8
 # A decoded token is sure to read a key for a share of one in this many, as the root mean square over its heads.
 DECODE_GAIN = 1400
 # Of a prompt's batch, the last tokens read everything: they may be the question.

@@ -38,7 +38,7 @@ def model(tmp_path_factory):
 def choosy(monkeypatch):
     """Random weights attend evenly, so that all of a short text would be read. And the pager has only its least."""
     monkeypatch.setattr("experts.kernels.jobs.DECODE_GAIN", 200)
-    monkeypatch.setattr("experts.kernels.jobs.PROMPT_GAIN", 0.04)
+    monkeypatch.setattr("experts.kernels.jobs.PROMPT_GAIN", 0.16)
     resize = Pager.resize
     monkeypatch.setattr(Pager, "resize", lambda pager, _: resize(pager, pager.least_bytes))
 
