@@ -57,7 +57,7 @@ def test_what_a_model_cannot_have_is_not_reported_as_free(tmp_path, monkeypatch,
     ("options", "cause"),
     [
         ({"reference": "org/repo"}, "leave out --reference"),
-        ({"only": "zip"}, "some of q8_0, codec, sliding"),
+        ({"only": "zip"}, "some of q8_0, codec, sparse, sliding"),
         ({"context": "0"}, "512 or more"),
         ({"context": "long"}, "not valid for --context"),
         ({"context": "4k"}, "trained for 2048"),
