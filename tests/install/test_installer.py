@@ -47,7 +47,8 @@ def publish_engine(folder):
 
 
 def package(folder, says, needs=wheels.ENGINE):
-    ours = [ROOT / "edgeserve/__init__.py", ROOT / "edgeserve/errors.py", *ROOT.glob("edgeserve/install/*.py")]
+    ours = [ROOT / f"edgeserve/{name}.py" for name in ("__init__", "collector", "errors")]
+    ours += ROOT.glob("edgeserve/install/*.py")
     files = {str(path.relative_to(ROOT)): path.read_text() for path in ours}
     files["edgeserve/hello.py"] = f"def main(): print({says!r})"
     files["INFO/entry_points.txt"] = "[console_scripts]\nedgeserve = edgeserve.hello:main"
